@@ -1,0 +1,153 @@
+"""The one loop that runs elementwise kernels, alone or in a chain, over blocks that fit the cache."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.budget import checkpoint
+from ops.schema import Rule
+from ops.spec import Shape
+from ops.threads import share, thread_count
+from opserve.dtypes import Array, DType
+
+BLOCK = 32_768
+# Threads pass the interpreter lock at each NumPy call, so they take longer blocks.
+THREADED_BLOCK = 131_072
+ELEMENTS_PER_THREAD = 262_144
+# A long chain takes shorter blocks, so that its live values stay near this many bytes.
+CHAIN_BYTES = 1 << 20
+# Temporaries inside a kernel, in bytes for each element of a block.
+KERNEL_SCRATCH = 128
+
+
+class Link(NamedTuple):
+    """One kernel of a chain. Registers number the chain's inputs, then its outputs, then its scratch blocks."""
+
+    kernel: Rule
+    reads: tuple[int, ...]
+    """-1 for an input that is left out."""
+    writes: int
+    explain: Callable[[Exception], Exception]
+    """Turns the kernel's exception into the one to raise."""
+
+
+class Takeover(NamedTuple):
+    """An output's claim on the memory of an input that nothing reads after the chain."""
+
+    source: int
+    direct: bool
+    """False if the output must pass through a scratch block, since the input is still read while it is written."""
+
+
+class Chain:
+    """Elementwise kernels of one shape, all applied to a block before the next block is touched."""
+
+    def __init__(self, shape: Shape, links: Sequence[Link], outputs: Sequence[DType], scratch: Sequence[DType]) -> None:
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.links = links
+        self.outputs = outputs
+        self.scratch = scratch
+        self._buffers = (*outputs, *scratch)
+        self._live_bytes = sum(dtype.itemsize for dtype in self._buffers)
+        self._shrink = min(8, max(1, self._live_bytes * BLOCK // CHAIN_BYTES))
+
+    def _division(self) -> tuple[int, int]:
+        """The number of threads and the length of a block."""
+        threads = max(1, min(thread_count(), self.size // ELEMENTS_PER_THREAD))
+        return threads, (THREADED_BLOCK if threads > 1 else BLOCK) // self._shrink
+
+    @property
+    def scratch_bytes(self) -> int:
+        threads, block = self._division()
+        return threads * min(block, self.size) * (self._live_bytes + KERNEL_SCRATCH)
+
+    def run(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover] | None = None) -> list[Array]:
+        if self.size * self._shrink > BLOCK:
+            return self._run_blocks(arrays, takeovers or {})
+        shape = self.shape or (1,)
+        registers = [x if x.shape == shape else _stretched(x, shape) for x in arrays]
+        registers += [np.empty(shape, dtype) for dtype in self._buffers]
+        if self.size:
+            self._apply([*registers, None])
+        results = registers[len(arrays) : len(arrays) + len(self.outputs)]
+        return results if self.shape else [result.reshape(()) for result in results]
+
+    def _apply(self, registers: Sequence[Array | None]) -> None:
+        for kernel, reads, writes, explain in self.links:
+            try:
+                kernel(*[registers[index] for index in reads], out=registers[writes])
+            except Exception as error:
+                raise explain(error)  # noqa: B904
+
+    def _run_blocks(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover]) -> list[Array]:
+        # Walk the axes in the order that the inputs have in memory, and lay the outputs out likewise.
+        order = _memory_order(arrays, self.shape)
+        inputs = [(x if x.shape == self.shape else _stretched(x, self.shape)).transpose(order) for x in arrays]
+        shape = inputs[0].shape
+        outputs, staged = [], []
+        for index, dtype in enumerate(self.outputs):
+            takeover = takeovers.get(index)
+            if takeover and (source := inputs[takeover.source]).flags.carray:
+                outputs.append(source)
+                if not takeover.direct:
+                    staged.append(len(inputs) + index)
+            else:
+                outputs.append(np.empty(shape, dtype))
+        whole = [*inputs, *outputs]
+        if all(x.flags.c_contiguous or not any(x.strides) for x in inputs):
+            whole = [x.reshape(-1) for x in whole]
+        threads, block = self._division()
+        share(functools.partial(self._work, whole, staged, block), _cuts(whole[0].shape, block), threads)
+        restored = sorted(range(len(order)), key=order.__getitem__)
+        return [output.transpose(restored) for output in outputs]
+
+    def _work(self, whole: list[Array], staged: list[int], block: int, cuts: Iterator[tuple[Any, ...]]) -> None:
+        buffers = [np.empty(block, dtype) for dtype in (*self.scratch, *(whole[index].dtype for index in staged))]
+        # NumPy's own handling of unaligned data is slower than one copy into the cache.
+        unaligned = [index for index, x in enumerate(whole) if not x.flags.aligned]
+        shape: Shape = ()
+        for cut in cuts:
+            checkpoint()
+            registers = [x[cut] for x in whole]
+            if registers[0].shape != shape:
+                shape = registers[0].shape
+                spare = [buffer[: math.prod(shape)].reshape(shape) for buffer in buffers]
+                scratch, stages = spare[: len(self.scratch)], spare[len(self.scratch) :]
+            for index in unaligned:
+                registers[index] = registers[index].copy()
+            for index, stage in zip(staged, stages, strict=True):
+                registers[index] = stage
+            self._apply([*registers, *scratch, None])
+            for index, stage in zip(staged, stages, strict=True):
+                whole[index][cut] = stage
+
+
+def _stretched(array: Array, shape: Shape) -> Array:
+    if array.size == 1:
+        # Several times faster than broadcast_to, which matters to small calls.
+        return np.ndarray(shape, array.dtype, array.tobytes(), 0, (0,) * len(shape))
+    return np.broadcast_to(array, shape)
+
+
+def _memory_order(arrays: Sequence[Array], shape: Shape) -> list[int]:
+    axes = range(len(shape))
+    for x in arrays:
+        if x.shape == shape and all(stride or size == 1 for stride, size in zip(x.strides, shape, strict=True)):
+            return list(axes) if x.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(x.strides[axis]))
+    return list(axes)
+
+
+def _cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:
+    """Indices that cut an array of `shape` into pieces of at most `block` elements."""
+    axis, inner = len(shape) - 1, 1
+    while axis > 0 and inner * shape[axis] <= block:
+        inner *= shape[axis]
+        axis -= 1
+    step = block // inner
+    slices = [slice(start, start + step) for start in range(0, shape[axis], step)]
+    return list(itertools.product(*map(range, shape[:axis]), slices))

@@ -1,0 +1,136 @@
+"""The backward pass: each step's gradient maker, appended to the trace as ordinary steps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.errors import OpError
+from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
+from ops.graph.graph import Origin
+from ops.graph.trace import Step, Trace
+from ops.registry import find
+from ops.schema import Op, spread
+from ops.spec import Spec
+from opserve.dtypes import FLOATS, DType, widened
+
+
+def gradient_expressions(op: Op, forward: Forward) -> list[Expression]:
+    """What the op's gradient maker gives for each input of one call."""
+    if op.gradient is None:
+        kind = "is a gradient op and has no gradient itself" if op.is_gradient else "has no gradient"
+        raise OpError("no_gradient", f"{op.name} {kind}.")
+    try:
+        made = op.gradient(forward) if callable(op.gradient) else op.gradient
+    except Exception as error:
+        raise op.explain(error)  # noqa: B904
+    return made if isinstance(made, list) else [made]
+
+
+def node_attrs(node: Node, forward: Forward) -> dict[str, Any]:
+    op = find(node.op)
+    inherited = {name: value for name, value in forward.attrs.items() if name in op.attrs} if op.is_gradient else {}
+    return inherited | node.attrs
+
+
+class Backward:
+    """Gradients of half-precision values travel as float32 and are rounded once, at the end."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._gradients: dict[int, int] = {}
+        self._casts: dict[tuple[int, DType], int] = {}
+
+    def run(self, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> list[int]:
+        """The gradient of each of `wrt`, given pairs of a value and the gradient that arrives at it."""
+        trace = self._trace
+        steps = list(trace.steps)
+        varying = set(wrt)
+        for step in steps:
+            if any(value in varying for _, value in self._carriers(step)):
+                varying.update(value for value in step.outputs if trace.specs[value].dtype in FLOATS)
+        for value, seed in seeds:
+            self._accumulate(value, seed, Origin())
+        for step in reversed(steps):
+            wanted = [(position, value) for position, value in self._carriers(step) if value in varying]
+            if wanted and any(value in self._gradients for value in step.outputs):
+                self._differentiate(step, wanted)
+        return [
+            self._cast(self._gradients[value], trace.specs[value].dtype)
+            if value in self._gradients
+            else trace.filled(trace.specs[value], 0)
+            for value in wrt
+        ]
+
+    @staticmethod
+    def _carriers(step: Step) -> Iterator[tuple[int, int]]:
+        """The position and value of each input through which a gradient can pass."""
+        for position, (_, port) in enumerate(spread(step.call.op.inputs, len(step.inputs))):
+            if (value := step.inputs[position]) is not None and not port.no_gradient:
+                yield position, value
+
+    def _differentiate(self, step: Step, wanted: Sequence[tuple[int, int]]) -> None:
+        call = step.call
+        forward = Forward(
+            [Spec(widened(x.dtype), x.shape) if isinstance(x, Spec) else x for x in call.inputs],
+            [Spec(widened(spec.dtype), spec.shape) for spec in call.outputs],
+            call.attrs,
+            [value in self._gradients for value in step.outputs],
+        )
+        try:
+            expressions = gradient_expressions(call.op, forward)
+        except OpError as error:
+            raise step.origin.blame(error)  # noqa: B904
+        emitted: dict[Node, tuple[int, ...]] = {}
+        for position, value in wanted:
+            expression = expressions[position] if position < len(expressions) else None
+            if (gradient := self._emit(expression, step, forward, emitted)) is not None:
+                self._accumulate(value, gradient, step.origin)
+
+    def _emit(
+        self, expression: Expression, step: Step, forward: Forward, emitted: dict[Node, tuple[int, ...]]
+    ) -> int | None:
+        trace = self._trace
+        if expression is None:
+            return None
+        if isinstance(expression, Wire):
+            value = (step.inputs if expression.role == "I" else step.outputs)[expression.index]
+            if value is None:
+                return None
+            if expression.role != "GO":
+                return self._cast(value, widened(trace.specs[value].dtype))
+            if value in self._gradients:
+                return self._gradients[value]
+            return trace.filled(forward.outputs[expression.index], 0)
+        if not isinstance(expression, Node | NodeOutput):
+            return trace.constant(np.asarray(expression))
+        node, index = (expression, 0) if isinstance(expression, Node) else (expression.node, expression.index)
+        if node not in emitted:
+            op = find(node.op)
+            untyped = {k: x for k, x in enumerate(node.inputs) if isinstance(x, int | float | list | tuple)}
+            inputs = [
+                None if k in untyped else self._emit(x, step, forward, emitted) for k, x in enumerate(node.inputs)
+            ]
+            for position, numbers in untyped.items():
+                inputs[position] = trace.constant(np.array(numbers, trace.demanded(op, inputs, position)))
+            attrs = op.read_attrs(node_attrs(node, forward))
+            emitted[node] = trace.add(op, inputs, attrs, step.origin, node.num_outputs)
+        return emitted[node][index]
+
+    def _accumulate(self, value: int, gradient: int, origin: Origin) -> None:
+        trace = self._trace
+        spec = trace.specs[value]
+        if trace.specs[gradient].shape != spec.shape:
+            (gradient,) = trace.add(find("BroadcastGradient"), [gradient], {"shape": spec.shape}, origin)
+        gradient = self._cast(gradient, widened(spec.dtype))
+        if value in self._gradients:
+            (gradient,) = trace.add(find("Add"), [self._gradients[value], gradient], {}, origin)
+        self._gradients[value] = gradient
+
+    def _cast(self, value: int, dtype: DType) -> int:
+        if self._trace.specs[value].dtype == dtype:
+            return value
+        if (value, dtype) not in self._casts:
+            cast = find("Cast")
+            (self._casts[value, dtype],) = self._trace.add(cast, [value], cast.read_attrs({"to": dtype}), Origin())
+        return self._casts[value, dtype]

@@ -1,0 +1,190 @@
+"""A checked question with the program that answers it, and the cache of them."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ops.budget import Budget
+from ops.cache import BoundedCache
+from ops.errors import LimitError, OpError
+from ops.graph.backward import Backward
+from ops.graph.graph import Graph
+from ops.graph.jacobian import JacobianProgram
+from ops.graph.program import Optimisations, Program
+from ops.graph.question import Key, Named, Question, check_inputs, look_up, resolve_seed, resolve_wrt
+from ops.graph.trace import Given, Step, Trace
+from ops.schema import Cost, spread
+from ops.spec import Spec
+from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
+
+KEYED_ELEMENTS = 2 * MAX_RANK
+"""An input that decides a shape is part of the key up to this size. A larger one makes a plan for one use."""
+CACHE_BYTES = 64 << 20
+BYTES_PER_STEP = 2048
+
+ALL_OPTIMISATIONS = Optimisations()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Plan:
+    program: Program | JacobianProgram
+    feeds: tuple[DType, ...]
+    """The dtype of each input and then of each output gradient, in the order given."""
+    outputs: tuple[str, ...]
+    gradients: tuple[str, ...]
+    results: tuple[Spec, ...]
+    """Of the outputs and then the gradients."""
+    cost: Cost
+    memory: int
+    work: int
+
+    @np.errstate(all="ignore")
+    def run(self, given: Sequence[Given], overwrite: bool = False) -> list[Array]:
+        """The outputs and then the gradients. They may share memory with the inputs, the plan and each other."""
+        arrays = [x if isinstance(x, np.ndarray) else x.typed(dtype) for x, dtype in zip(given, self.feeds)]  # type: ignore[union-attr]  # noqa: B905
+        return self.program.run(arrays, overwrite)
+
+
+plans: BoundedCache[Plan] = BoundedCache(CACHE_BYTES)
+
+
+def _keyed(graph: Graph, name: str, given: Given) -> bool:
+    return name in graph.deciding and not isinstance(given, Spec) and math.prod(given.shape) <= KEYED_ELEMENTS
+
+
+def plan_key(graph: Graph, question: Question, inputs: Mapping[str, Given], seeds: Mapping[Key, Given]) -> Hashable:
+    key: list[Hashable] = [graph.identity, question, len(inputs)]
+    for name, x in (*inputs.items(), *seeds.items()):
+        key += (name, x.shape, x.dtype if isinstance(x, (np.ndarray, Spec)) else ("untyped", x.boolean))
+    for name in graph.deciding:
+        if name in inputs and _keyed(graph, name, x := inputs[name]):
+            key += (name, x.tobytes() if isinstance(x, np.ndarray) else repr(x))
+    return tuple(key)
+
+
+def get_plan(
+    graph: Graph, question: Question, inputs: Mapping[str, Given], seeds: Mapping[Key, Given], budget: Budget
+) -> Plan:
+    """The plan from the cache, or a new one."""
+    key = plan_key(graph, question, inputs, seeds)
+    if (plan := plans.get(key)) is None:
+        trace = Trace(graph, budget)
+        plan = make_plan(graph, trace, question, inputs, seeds)
+        if not trace.read_data:
+            steps = len(trace.steps) + len(trace.specs) // 4 + 2
+            plans.put(key, plan, steps * BYTES_PER_STEP + trace.memory + trace.constant_bytes + graph.written_bytes)
+    return plan
+
+
+def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tuple[dict[str, int], tuple[str, ...]]:
+    """Infer every node. Returns the values that may be asked for by name, and the default outputs."""
+    check_inputs(graph, inputs)
+    for name, given in inputs.items():
+        trace.feed(graph.inputs[name], name, given, _keyed(graph, name, given))
+        if name in graph.declared:
+            trace.settle(graph.inputs[name], graph.declared[name].dtype)
+    values: tuple[int, ...] = ()
+    for op, sources, outputs, attrs, origin in graph.nodes:
+        values = trace.add(op, sources, attrs, origin, graph.output_count if graph.op else len(outputs), outputs)
+    for value in graph.inputs.values():
+        trace.settle(value)
+    if graph.op is None:
+        return graph.names, graph.outputs
+    names = {name: value for (name, _), value in zip(spread(graph.op.outputs, len(values)), values, strict=True)}
+    return names, tuple(names)
+
+
+def make_plan(
+    graph: Graph,
+    trace: Trace,
+    question: Question,
+    inputs: Mapping[str, Given],
+    seeds: Mapping[Key, Given],
+    optimisations: Optimisations = ALL_OPTIMISATIONS,
+) -> Plan:
+    names, default_outputs = trace_forward(graph, trace, inputs)
+    asked = default_outputs if question.outputs is None else question.outputs
+    outputs = [(name, look_up(name, names, "value", ("outputs", index))) for index, name in enumerate(asked)]
+    feeds = [graph.inputs[name] for name in inputs]
+    results = [value for _, value in outputs]
+    wrt: Named = []
+    if question.differentiate:
+        wrt = resolve_wrt(graph, trace, question.wrt)
+        seeded = _seed(graph, trace, question, outputs, seeds)
+        if seeds:
+            feeds += [seed for _, seed in seeded]
+        results += Backward(trace).run(seeded, [value for _, value in wrt])
+
+    cost = _cost(trace.steps_behind(results, set(graph.weights)), graph.weights)
+    if optimisations.fold:
+        computed = trace.steps_behind(results, trace.foldable)
+        for value in (*results, *(value for step in computed for value in step.inputs)):
+            if value is not None and value in trace.foldable:
+                trace.value(value)
+    steps = trace.steps_behind(results, trace.known)
+    specs = [trace.specs[value] for value in results]
+    program: Program | JacobianProgram
+    if question.jacobian:
+        program = JacobianProgram(steps, trace.specs, feeds, trace.known, results, optimisations, seeded[0][1])
+        specs[1:] = program.jacobians
+        if any(spec.ndim > MAX_RANK for spec in specs):
+            raise LimitError("rank_limit", f"The Jacobian would be past the fixed limit of {MAX_RANK} on rank.")
+        if any(math.prod(filter(None, spec.shape)) >= 2**56 for spec in specs):
+            raise LimitError("memory_limit", "The Jacobian would be past any memory limit (OPSERVE_MAX_MEMORY).")
+    else:
+        program = Program(steps, trace.specs, feeds, trace.known, results, optimisations)
+    return Plan(
+        program,
+        tuple(trace.specs[value].dtype for value in feeds),
+        tuple(name for name, _ in outputs),
+        tuple(name for name, _ in wrt),
+        tuple(specs),
+        cost,
+        trace.memory + program.memory,
+        trace.work + program.work,
+    )
+
+
+def _seed(
+    graph: Graph, trace: Trace, question: Question, outputs: Named, seeds: Mapping[Key, Given]
+) -> list[tuple[int, int]]:
+    """Pairs of an output and the value that holds the gradient arriving at it."""
+    floats = [value for value in dict(outputs).values() if trace.specs[value].dtype in FLOATS]
+    if not floats:
+        subject = graph.op.name if graph.op else "The graph"
+        raise OpError("no_gradient", f"{subject} has no gradient here: none of its outputs is a float.")
+    if question.jacobian:
+        if seeds:
+            raise OpError("invalid_request", "Give either jacobian or output_grads, not both.", ("jacobian",))
+        if len(outputs) != 1:
+            detail = f"A Jacobian needs exactly one output, but there are {len(outputs)}."
+            raise OpError("invalid_request", detail, ("jacobian",))
+        seed = trace.fresh()
+        trace.feed(seed, "", trace.specs[floats[0]])
+        return [(floats[0], seed)]
+    if not seeds:
+        return [(value, trace.filled(trace.specs[value], 1)) for value in floats]
+    seeded = []
+    for key, given in seeds.items():
+        value, seed = resolve_seed(trace, outputs, key, given), trace.fresh()
+        trace.feed(seed, str(key), given)
+        trace.settle(seed, trace.specs[value].dtype)
+        seeded.append((value, seed))
+    return seeded
+
+
+def _cost(steps: Sequence[Step], weights: Mapping[int, Array]) -> Cost:
+    parameters = {
+        value: tensor.nbytes
+        for call, values, _, _ in steps
+        for (_, port), value, tensor in zip(spread(call.op.inputs, len(values)), values, call.inputs, strict=True)
+        if tensor is not None and (port.parameter or value in weights)
+    }
+    return Cost(
+        sum(step.call.flops for step in steps),
+        sum(tensor.nbytes for step in steps for tensor in step.call.read()),
+        sum(spec.nbytes for step in steps for spec in step.call.outputs),
+        sum(parameters.values()),
+    )

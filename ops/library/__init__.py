@@ -1,0 +1,1 @@
+"""The built-in ops. Each package is a family, and every module in it is imported."""

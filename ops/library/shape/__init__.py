@@ -1,0 +1,1 @@
+"""Ops that make, convert and rearrange tensors."""

@@ -1,0 +1,85 @@
+"""The three verbs in process, on NumPy arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.budget import Budget
+from ops.graph.graph import Graph, graph_of_op
+from ops.graph.plan import Plan, get_plan
+from ops.graph.question import Key, Question
+from ops.registry import find
+from ops.spec import Tensor
+from opserve.dtypes import Array
+
+
+class Result(NamedTuple):
+    outputs: dict[str, Array]
+    gradients: dict[str, Array]
+
+
+class Function:
+    """A graph, or one op with its attributes, ready to be called again and again."""
+
+    def __init__(self, graph: Graph, budget: Budget | None = None) -> None:
+        self.graph = graph
+        self._budget = budget or Budget()
+
+    def _named(self, inputs: Sequence[Any] | Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(inputs, Mapping):
+            return inputs
+        return dict(zip(self.graph.inputs, [x for x in inputs if x is not None], strict=True))
+
+    def _answer(
+        self, question: Question, inputs: Mapping[str, Array], seeds: Mapping[Key, Array], overwrite: bool = False
+    ) -> Result:
+        plan = get_plan(self.graph, question, inputs, seeds, self._budget)
+        self._budget.check(plan.memory, plan.work)
+        results = plan.run([*inputs.values(), *seeds.values()], overwrite)
+        count = len(plan.outputs)
+        return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results[count:])))  # noqa: B905
+
+    def run(self, inputs: Sequence[Array | None] | Mapping[str, Array], overwrite: bool = False) -> dict[str, Array]:
+        """The outputs, which may be views of the inputs. Only with `overwrite` may the inputs' memory be reused."""
+        return self._answer(Question(), self._named(inputs), {}, overwrite).outputs
+
+    def gradient(
+        self,
+        inputs: Sequence[Array | None] | Mapping[str, Array],
+        output_grads: Mapping[Any, Array] | None = None,
+        wrt: Sequence[Key] | None = None,
+        jacobian: bool = False,
+    ) -> Result:
+        question = Question(None, True, None if wrt is None else tuple(wrt), jacobian)
+        return self._answer(question, self._named(inputs), output_grads or {})
+
+    def plan(self, inputs: Sequence[Tensor | None] | Mapping[str, Tensor], differentiate: bool = False) -> Plan:
+        return get_plan(self.graph, Question(differentiate=differentiate), self._named(inputs), {}, self._budget)
+
+
+def bind(
+    name: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], output_count: int | None = None
+) -> Function:
+    """The op as a function of inputs like these."""
+    return Function(graph_of_op(find(name), [x is not None for x in inputs], attrs, output_count))
+
+
+def run(name: str, /, *inputs: Array | None, output_count: int | None = None, **attrs: Any) -> list[Array]:
+    """The outputs of one op."""
+    arrays = [None if x is None else np.asarray(x) for x in inputs]
+    return list(bind(name, arrays, attrs, output_count).run(arrays).values())
+
+
+def gradient(
+    name: str,
+    /,
+    *inputs: Array | None,
+    output_grads: Mapping[Any, Array] | None = None,
+    wrt: Sequence[Key] | None = None,
+    output_count: int | None = None,
+    **attrs: Any,
+) -> Result:
+    """The outputs of one op, and the gradients of its inputs."""
+    arrays = [None if x is None else np.asarray(x) for x in inputs]
+    return bind(name, arrays, attrs, output_count).gradient(arrays, output_grads, wrt)

@@ -1,0 +1,47 @@
+"""What every op gets from its declaration."""
+
+import os
+
+import onnx.defs
+import pytest
+
+from ops.checks import CHECKS
+from ops.registry import all_ops
+from ops.sample import Draw
+from opserve.dtypes import BY_NAME
+
+SEED = int(os.environ.get("CHECK_SEED", "0"))
+ONNX_TYPES = {
+    f"tensor({ {'float32': 'float', 'float64': 'double'}.get(name, name) })": d for name, d in BY_NAME.items()
+}
+# Attributes that only hold values of types which opserve does not have.
+FOREIGN_ATTRS = {"value_string", "value_strings", "sparse_value"}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("op", all_ops(), ids=repr)
+def test_generic_check(op, check):
+    CHECKS[check](op, Draw(SEED))
+
+
+@pytest.mark.parametrize("op", all_ops(), ids=repr)
+def test_everything_is_documented(op):
+    assert op.summary != op.name
+    assert [part.name for part in (*op.inputs, *op.outputs, *op.attrs.values()) if not part.doc] == []
+
+
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.onnx], ids=repr)
+def test_schema_covers_onnx(op):
+    schema = onnx.defs.get_schema(op.name, 29)
+    for ours, theirs in ((op.inputs, schema.inputs), (op.outputs, schema.outputs)):
+        # Variadic ports are numbered from their stem, so Max's `data_0` is the first of `data`.
+        assert [port.name for port in ours] == [port.name.removesuffix("_0") for port in theirs]
+        for port, formal in zip(ours, theirs, strict=True):
+            assert (port.optional, port.variadic) == (int(formal.option) == 1, int(formal.option) == 2)
+            assert {ONNX_TYPES[name] for name in formal.types if name in ONNX_TYPES} <= port.dtypes
+    assert set(op.attrs) == set(schema.attributes) - FOREIGN_ATTRS
+    for name, attribute in op.attrs.items():
+        assert attribute.required == schema.attributes[name].required
+        if schema.attributes[name].default_value.name:
+            default = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
+            assert attribute.default == (default.decode() if isinstance(default, bytes) else pytest.approx(default))
