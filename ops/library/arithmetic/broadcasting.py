@@ -1,8 +1,25 @@
 """The gradient of broadcasting, which the backward pass adds wherever an input was stretched."""
 
-from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
-from ops.spec import require_broadcasts_to
+import math
+
+from ops import Array, Draw, Forward, Ints, Node, Sample, Shape, Spec, op, require
+from ops.gradient import Expression
+from ops.spec import broadcast_shape, require_broadcasts_to
 from ops.summation import sum_to_shape
+
+
+def broadcast_size(*tensors: Spec | None) -> int:
+    """The number of elements that the tensors of a checked call broadcast to."""
+    shape: Shape = ()
+    for tensor in filter(None, tensors):
+        shape = broadcast_shape(shape, tensor.shape, "inputs")
+    return math.prod(shape)
+
+
+def unbroadcast(gradient: Expression, call: Forward, position: int) -> Expression:
+    """The gradient summed to an input's shape at once, so that what follows works on the smaller tensor."""
+    shape = call.inputs[position].shape
+    return gradient if shape == call.outputs[0].shape else Node("BroadcastGradient", gradient, shape=shape)
 
 
 def _shape(dy: Spec, *, shape: Ints) -> Shape:

@@ -1,0 +1,137 @@
+"""Caffe2's gradient ops of arithmetic, which give the gradients of all inputs in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops import Array, Draw, Sample, Shape, Spec, checkpoint, op
+from ops.library.arithmetic.basic import negated_ratio
+from ops.library.arithmetic.variadic import extreme_gradient, tie_share_gradient, work_per_operand
+from ops.spec import broadcast_shape, require_shape
+from ops.summation import sum_to_shape
+
+_LARGE = (1024, 1024)
+
+
+def _binary_shapes(dc: Spec, a: Spec, b: Spec, c: Spec | None = None) -> list[Shape]:
+    shape = broadcast_shape(a.shape, b.shape, "B")
+    require_shape(dc, shape, "dC")
+    require_shape(c or dc, shape, "C")
+    return [a.shape, b.shape]
+
+
+def _binary(with_quotient: bool = False) -> dict[str, Any]:
+    def call(dc: Array, a: Array, b: Array) -> Sample:
+        return Sample(dc, a, b, a / b) if with_quotient else Sample(dc, a, b)
+
+    def drawn(draw: Draw, first: Shape, second: Shape) -> Sample:
+        return call(draw.floats(np.broadcast_shapes(first, second)), draw.floats(first), draw.floats(second, 0.25, 2))
+
+    def samples(draw: Draw) -> Sample:
+        shape = draw.shape()
+        return drawn(draw, draw.broadcastable(shape), draw.broadcastable(shape))
+
+    return {
+        "shape": _binary_shapes,
+        "example": call(np.ones((2, 2)), np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([2.0, 4.0])),
+        "samples": samples,
+        "large": lambda draw: drawn(draw, _LARGE, _LARGE[1:]),
+    }
+
+
+@op("AddGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary())
+def add_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+    """dC summed to the shapes of A and of B."""
+    return [sum_to_shape(dc, a.shape), sum_to_shape(dc, b.shape)]
+
+
+@op("SubGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary())
+def sub_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+    """dC and −dC, summed to the shapes of A and of B."""
+    da, db = add_gradient(dc, a, b)
+    return [da, -db]
+
+
+@op("MulGradient(dC, A, B) -> dA, dB", flops=2, inplace=[(0, 0), (0, 1)], **_binary())
+def mul_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+    """dC · B and dC · A, summed to the shapes of A and of B."""
+    return [sum_to_shape(dc * b, a.shape), sum_to_shape(dc * a, b.shape)]
+
+
+@op(
+    "DivGradient(dC, A, B, C) -> dA, dB",
+    shape_only=["A"],
+    flops=4,
+    scratch=lambda dc, *_: 10 * dc.nbytes,
+    inplace=[(0, 0)],
+    **_binary(with_quotient=True),
+)
+def div_gradient(dc: Array, a: Array, b: Array, c: Array) -> list[Array]:
+    """dC / B and −dC · C / B, summed to the shapes of A and of B.
+
+    C: The quotient A / B.
+    """
+    negated_ratio(dc, c, b, out=(db := np.empty(dc.shape, dc.dtype)))
+    return [sum_to_shape(dc / b, a.shape), sum_to_shape(db, b.shape)]
+
+
+def _extreme_shapes(y: Spec, dy: Spec, *operands: Spec) -> list[Shape]:
+    shape: Shape = ()
+    for position, x in enumerate(operands):
+        shape = broadcast_shape(shape, x.shape, f"X_{position}")
+    require_shape(y, shape, "Y")
+    require_shape(dy, shape, "dY")
+    return [x.shape for x in operands]
+
+
+def _extreme(combine: Callable[[Array, Array], Array]) -> dict[str, Any]:
+    def call(dy: Array, first: Array, second: Array) -> Sample:
+        return Sample(combine(first, second), dy, first, second)
+
+    def drawn(draw: Draw, shape: Shape, second: Shape) -> Sample:
+        return call(draw.floats(shape), draw.floats(shape), draw.floats(second))
+
+    return {
+        "shape": _extreme_shapes,
+        "work": lambda *inputs: 4 * work_per_operand(*inputs),
+        "example": call(np.ones(3), np.array([1.0, 5.0, 3.0]), np.array([4.0, 2.0, 3.0])),
+        "samples": lambda draw: drawn(draw, shape := draw.shape(), draw.broadcastable(shape)),
+        "large": lambda draw: drawn(draw, _LARGE, _LARGE),
+    }
+
+
+_EXTREME_DOC = """The gradients of {0}'s inputs: dY where an input equals Y. Ties share it, where Caffe2 repeats it.
+
+Y: The result of {0}.
+X: The inputs of {0}.
+dX: The gradient of each input.
+"""
+
+
+@op("MaxGradient(Y, dY, X...) -> dX...", doc=_EXTREME_DOC.format("Max"), **_extreme(np.maximum))
+@op("MinGradient(Y, dY, X...) -> dX...", doc=_EXTREME_DOC.format("Min"), **_extreme(np.minimum))
+def extreme_gradients(y: Array, dy: Array, *operands: Array) -> list[Array]:
+    tie_share_gradient(y, dy, *operands, out=(share := np.empty(y.shape, y.dtype)))
+    gradients = []
+    for x in operands:
+        checkpoint()
+        extreme_gradient(y, share, x, out=(gradient := np.empty_like(share)))
+        gradients.append(sum_to_shape(gradient, x.shape))
+    return gradients
+
+
+@op(
+    "MeanGradient(dY) -> dX...",
+    shape=lambda dy, *, output_count: [dy.shape] * (output_count or 2),
+    inplace=[(0, 0)],
+    example=[2.0, 4.0, 6.0],
+    samples=lambda draw: Sample(draw.floats(draw.shape()), output_count=draw.choice(None, 1, 3)),
+    large=lambda draw: Sample(draw.floats(_LARGE)),
+)
+def mean_gradient(dy: Array, *, output_count: int) -> list[Array]:
+    """dY divided evenly among the outputs, of which there are 2 unless another number is asked for.
+
+    dX: The gradient of each input of Mean.
+    """
+    return [dy / output_count for _ in range(output_count)]

@@ -1,0 +1,74 @@
+"""Remainders of division."""
+
+import numpy as np
+
+from ops import GO, Array, I, Node, Sample, pointwise
+from ops.library.arithmetic.basic import require_nonzero_divisor
+from ops.library.arithmetic.broadcasting import broadcast_size
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS
+
+# Below this, a whole quotient of float32 values and its product with the divisor are exact in float64.
+_EXACT_QUOTIENT = 2.0**28
+# The C library divides bit by bit, so the worst case is far slower than the usual one.
+_WORK_PER_ELEMENT = 8000
+
+
+def _remainder_in_float64(a: Array, b: Array, fmod: bool) -> Array | None:
+    """The remainder of float32 blocks by vector arithmetic, or None if that would not be exact."""
+    dividend, divisor = a.astype(FLOAT64), b.astype(FLOAT64)
+    whole = dividend / divisor
+    if not (whole.min() > -_EXACT_QUOTIENT and whole.max() < _EXACT_QUOTIENT and np.isfinite(b).all()):
+        return None
+    (np.trunc if fmod else np.floor)(whole, out=whole)
+    whole *= divisor
+    dividend -= whole
+    return dividend
+
+
+@pointwise(
+    "Mod(A, B) -> C",
+    types={"T": NUMBERS},
+    onnx=True,
+    broadcast=True,
+    inplace=[(0, 0)],
+    work=lambda a, b: _WORK_PER_ELEMENT * broadcast_size(a, b),
+    gradient=[GO(0), Node("ModDivisorGradient", GO(0), I(0), I(1))],
+    domain={"A": (-8.0, 8.0), "B": (0.5, 2.0)},
+    example=Sample([7.0, -7.0, 7.5], [3.0, 3.0, -2.0]),
+)
+def mod(a: Array, b: Array, *, out: Array, fmod: bool = False) -> None:
+    """The remainder of A / B, with broadcasting. Dividing integers by 0 is an error.
+
+    fmod: Round the quotient towards 0, which gives the sign of A. Otherwise it rounds down, for the sign of B.
+    """
+    if out.dtype not in FLOATS:
+        require_nonzero_divisor(b)
+    if out.dtype == FLOAT32 and (remainder := _remainder_in_float64(a, b, fmod)) is not None:
+        out[...] = remainder
+        if not (out != 0).all():
+            np.copysign(out, a if fmod else b, out=out)
+    else:
+        (np.fmod if fmod else np.remainder)(a, b, out=out)
+
+
+@pointwise(
+    "ModDivisorGradient(dC, A, B) -> dB",
+    broadcast=True,
+    flops=3,
+    work=lambda *inputs: _WORK_PER_ELEMENT * broadcast_size(*inputs),
+    inplace=[(0, 0)],
+    gradient_of="Mod",
+)
+def mod_divisor_gradient(dc: Array, a: Array, b: Array, *, out: Array, fmod: bool = False) -> None:
+    """−dC times the whole quotient of A / B, before any sum over broadcast axes.
+
+    fmod: Round the quotient towards 0 and not down.
+    """
+    quotient = a / b
+    (np.trunc if fmod else np.floor)(quotient, out=out)
+    # A quotient that looks whole may have been rounded up to that, so there the remainder decides.
+    if (doubtful := out == quotient).any():
+        a, b = a[doubtful], b[doubtful]
+        out[doubtful] = np.copysign(np.abs(a) // np.abs(b), quotient[doubtful]) if fmod else a // b
+    out *= dc
+    np.negative(out, out=out)

@@ -1,0 +1,1 @@
+"""Comparisons, logic on booleans and on bits, and selection."""

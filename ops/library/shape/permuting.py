@@ -1,0 +1,141 @@
+"""The same elements in another order."""
+
+from typing import Literal
+
+import numpy as np
+
+from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Tensor, op, require
+from ops.library.shape.arguments import LARGE_IMAGES
+from ops.library.shape.reshaping import VIEW
+from opserve.dtypes import ALL
+
+Mode = Literal["DCR", "CRD"]
+
+# Blocks up to this wide are copied a column at a time, since NumPy is slow when its innermost loop is short.
+_NARROW_BLOCK = 8
+
+
+def _transpose_shape(data: Tensor, *, perm: Ints | None) -> Shape:
+    if perm is None:
+        return data.shape[::-1]
+    complete = sorted(perm) == list(range(data.ndim))
+    require(complete, "perm", f"needs perm to name each of the {data.ndim} axes once, counting from 0.", "invalid_axis")
+    return tuple(data.shape[axis] for axis in perm)
+
+
+def _transpose_gradient(call: Forward) -> Gradients:
+    perm = call.attrs["perm"]
+    return Node("Transpose", GO(0), perm=perm and np.argsort(perm).tolist())
+
+
+def _transpose_samples(draw: Draw) -> Sample:
+    x = draw.floats(draw.shape())
+    return draw.choice(Sample(x), *[Sample(x, perm=draw.rng.permutation(x.ndim).tolist())] * 3)
+
+
+@op(
+    "Transpose(data) -> transposed",
+    shape=_transpose_shape,
+    gradient=_transpose_gradient,
+    example=[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]],
+    samples=_transpose_samples,
+    large=lambda draw: Sample(draw.floats((8, 128, 16, 64)), perm=[0, 2, 1, 3]),
+    **VIEW,
+)
+def transpose(data: Array, *, perm: Ints | None = None) -> Array:
+    """The input with its axes in another order.
+
+    transposed: The rearranged tensor.
+    perm: For each axis of the result, the input's axis that it is. By default the axes are reversed.
+    """
+    return data.transpose(perm)
+
+
+def _require_images(x: Tensor, blocksize: int) -> None:
+    require(x.ndim == 4, "input", f"needs input to have the axes N, C, H and W, but it has the shape {list(x.shape)}.")
+    require(blocksize >= 1, "blocksize", "needs a blocksize of 1 or more.")
+
+
+def _paired_columns(deep: Array, wide: Array, blocksize: int, mode: Mode) -> list[tuple[Array, Array]]:
+    """Pairs of views of the two layouts that hold the same elements. Splitting an axis never copies."""
+    batch, channels, height, width = len(wide), wide.shape[1], *deep.shape[2:]
+    wide = wide.reshape(batch, channels, height, blocksize, width, blocksize)
+    if mode == "DCR":
+        deep = deep.reshape(batch, blocksize, blocksize, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        deep = deep.reshape(batch, channels, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
+    if blocksize > _NARROW_BLOCK:
+        return [(deep, wide)]
+    return [(deep[..., column], wide[..., column]) for column in range(blocksize)]
+
+
+def _wide_shape(x: Tensor, *, blocksize: int) -> Shape:
+    _require_images(x, blocksize)
+    batch, channels, height, width = x.shape
+    require(channels % blocksize**2 == 0, "blocksize", f"needs the square of blocksize to divide {channels} channels.")
+    return batch, channels // blocksize**2, height * blocksize, width * blocksize
+
+
+def _deep_shape(x: Tensor, *, blocksize: int) -> Shape:
+    _require_images(x, blocksize)
+    batch, channels, height, width = x.shape
+    divides = height % blocksize == width % blocksize == 0
+    require(divides, "blocksize", f"needs blocksize to divide the height {height} and the width {width}.")
+    return batch, channels * blocksize**2, height // blocksize, width // blocksize
+
+
+def _block_samples(draw: Draw, deep: bool) -> Sample:
+    block = draw.integer(1, 3)
+    factors = (1, block**2, 1, 1) if deep else (1, 1, block, block)
+    shape = tuple(draw.size() * factor for factor in factors)
+    return Sample(draw.floats(shape), blocksize=block, mode=draw.choice("DCR", "CRD"))
+
+
+@op(
+    "DepthToSpace(input) -> output",
+    types={"T": ALL},
+    onnx=True,
+    moves_data=True,
+    shape=_wide_shape,
+    scratch=lambda x: 0,
+    gradient=lambda call: Node("SpaceToDepth", GO(0), **call.attrs),
+    example=Sample(np.arange(8.0).reshape(1, 4, 1, 2), blocksize=2),
+    samples=lambda draw: _block_samples(draw, deep=True),
+    large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),
+)
+def depth_to_space(x: Array, *, blocksize: int, mode: Mode = "DCR") -> Array:
+    """Groups of channels spread out into square blocks of pixels.
+
+    input: Images with the axes N, C, H and W.
+    blocksize: The side of a block.
+    mode: In DCR the place in the block varies slowest along the input's channels, and in CRD fastest.
+    """
+    result = np.empty(_wide_shape(x, blocksize=blocksize), x.dtype)
+    for deep, wide in _paired_columns(x, result, blocksize, mode):
+        wide[...] = deep
+    return result
+
+
+@op(
+    "SpaceToDepth(input) -> output",
+    types={"T": ALL},
+    onnx=True,
+    moves_data=True,
+    shape=_deep_shape,
+    scratch=lambda x: 0,
+    gradient=lambda call: Node("DepthToSpace", GO(0), **call.attrs),
+    example=Sample(np.arange(8.0).reshape(1, 1, 2, 4), blocksize=2),
+    samples=lambda draw: _block_samples(draw, deep=False),
+    large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),
+)
+def space_to_depth(x: Array, *, blocksize: int, mode: Mode = "DCR") -> Array:
+    """Square blocks of pixels stacked into channels.
+
+    input: Images with the axes N, C, H and W.
+    blocksize: The side of a block.
+    mode: In DCR the place in the block varies slowest along the result's channels, and in CRD fastest.
+    """
+    result = np.empty(_deep_shape(x, blocksize=blocksize), x.dtype)
+    for deep, wide in _paired_columns(result, x, blocksize, mode):
+        deep[...] = wide
+    return result
