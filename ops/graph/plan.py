@@ -13,7 +13,16 @@ from ops.graph.backward import Backward
 from ops.graph.graph import Graph
 from ops.graph.jacobian import JacobianProgram
 from ops.graph.program import Optimisations, Program
-from ops.graph.question import Key, Named, Question, check_inputs, look_up, resolve_seed, resolve_wrt
+from ops.graph.question import (
+    Key,
+    Named,
+    Question,
+    check_inputs,
+    clashing_dimension,
+    look_up,
+    resolve_seed,
+    resolve_wrt,
+)
 from ops.graph.trace import Given, Step, Trace
 from ops.schema import Cost, spread
 from ops.spec import Spec
@@ -86,8 +95,14 @@ def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tu
         if name in graph.declared:
             trace.settle(graph.inputs[name], graph.declared[name].dtype)
     values: tuple[int, ...] = ()
-    for op, sources, outputs, attrs, origin in graph.nodes:
-        values = trace.add(op, sources, attrs, origin, graph.output_count if graph.op else len(outputs), outputs)
+    try:
+        for op, sources, outputs, attrs, origin in graph.nodes:
+            values = trace.add(op, sources, attrs, origin, graph.output_count if graph.op else len(outputs), outputs)
+    except OpError as error:
+        if type(error) is OpError and (clash := clashing_dimension(graph, inputs)):
+            clash.detail += f" {error.detail}"
+            raise clash from None
+        raise
     for value in graph.inputs.values():
         trace.settle(value)
     if graph.op is None:

@@ -45,6 +45,20 @@ def check_inputs(graph: Graph, inputs: Mapping[str, Given]) -> None:
             raise OpError("shape_mismatch", detail, ("inputs", name))
 
 
+def clashing_dimension(graph: Graph, inputs: Mapping[str, Given]) -> OpError | None:
+    """The error for a named dimension with two sizes. Exporters reuse names freely, so it only explains a failure."""
+    first: dict[str, tuple[str, int]] = {}
+    for name in graph.inputs:
+        dimensions = graph.declared[name].shape if name in graph.declared else None
+        for dimension, size in zip(dimensions or (), inputs[name].shape, strict=False):
+            if isinstance(dimension, str):
+                other, expected = first.setdefault(dimension, (name, size))
+                if size != expected:
+                    sizes = f"{expected} in the input {quoted(other)}, but {size} in {quoted(name)}"
+                    return OpError("shape_mismatch", f"The dimension {quoted(dimension)} is {sizes}.", ("inputs", name))
+    return None
+
+
 def look_up(name: str, names: Mapping[str, int], what: str, loc: Place) -> int:
     if name not in names:
         raise OpError("unknown_name", f"There is no {what} {quoted(name)}.{suggestion(name, names)}", loc)

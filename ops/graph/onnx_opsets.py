@@ -1,0 +1,188 @@
+"""Nodes of older opsets, rewritten as nodes of the newest with the same meaning.
+
+`onnx.version_converter` is not used: it needs shapes that a dynamic model lacks, changes the meaning of some ops
+(the tests hold the cases), and cannot convert one function body on its own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.graph.graph import NamedNode
+from opserve.dtypes import FLOAT32, INT64, Array
+
+OLDEST_OPSET, NEWEST_OPSET = 9, 29
+
+
+class NodeList:
+    """The nodes and stored values of a graph that is being put together."""
+
+    def __init__(self, weights: dict[str, Array], taken: set[str]) -> None:
+        self.nodes: list[NamedNode] = []
+        self.weights = weights
+        self._taken = taken
+
+    def fresh(self, stem: str) -> str:
+        name = f"{stem}#{len(self._taken)}"
+        while name in self._taken:
+            name += "#"
+        self._taken.add(name)
+        return name
+
+
+class Rewrite:
+    """One node to change, with the means to put others before and after it."""
+
+    def __init__(self, node: NamedNode, target: NodeList) -> None:
+        self.op = node.op
+        self.inputs = list(node.inputs)
+        self.outputs = list(node.outputs)
+        self.attrs = dict(node.attrs)
+        self._origin = node.origin
+        self._target = target
+        self._after: list[NamedNode] = []
+
+    def constant(self, numbers: Any, dtype: Any = INT64) -> str:
+        name = self._target.fresh("constant")
+        self._target.weights[name] = np.array(numbers, dtype)
+        return name
+
+    def is_empty(self, name: str | None) -> bool:
+        return name in self._target.weights and not self._target.weights[name].size
+
+    def before(self, op: str, *inputs: str | None, **attrs: Any) -> str:
+        """Add a node ahead of this one, and give the name of its result."""
+        name = self._target.fresh(op)
+        self._target.nodes.append(NamedNode(op, inputs, [name], attrs, self._origin))
+        return name
+
+    def after(self, output: int, op: str, *others: str | None, **attrs: Any) -> None:
+        """Pass one of the outputs through a further node."""
+        name = self._target.fresh(self.op)
+        self._after.append(NamedNode(op, [name, *others], [self.outputs[output]], attrs, self._origin))
+        self.outputs[output] = name
+
+    def finish(self) -> None:
+        self._target.nodes += [NamedNode(self.op, self.inputs, self.outputs, self.attrs, self._origin), *self._after]
+
+
+Upgrade = Callable[[Rewrite], None]
+
+
+def _became_inputs(integers: Sequence[str] = (), floats: Sequence[str] = ()) -> Upgrade:
+    def upgrade(node: Rewrite) -> None:
+        for name in (*integers, *floats):
+            if name not in node.attrs:
+                node.inputs.append(None)
+            elif name in integers:
+                node.inputs.append(node.constant(np.ravel(node.attrs.pop(name))))
+            else:
+                number = node.constant(node.attrs.pop(name), FLOAT32)
+                node.inputs.append(node.before("CastLike", number, node.inputs[0]))
+
+    return upgrade
+
+
+def _over_trailing_axes(node: Rewrite) -> None:
+    """Softmax and its kin took all the axes from `axis` on as one."""
+    axis, node.attrs["axis"] = node.attrs.get("axis", 1), -1
+    if axis != -1:
+        node.after(0, "Reshape", node.before("Shape", node.inputs[0]), allowzero=1)
+        node.inputs[0] = node.before("Flatten", node.inputs[0], axis=axis)
+
+
+def _split_evenly(node: Rewrite) -> None:
+    node.inputs[1:] = [name for name in node.inputs[1:] if name and not node.is_empty(name)]
+    if len(node.inputs) == 1:
+        node.attrs["num_outputs"] = len(node.outputs)
+
+
+def _dropout_mask(node: Rewrite) -> None:
+    if len(node.outputs) > 1:
+        node.after(1, "CastLike", node.inputs[0])
+
+
+def _dropout_ratio(node: Rewrite) -> None:
+    """Without a `training_mode` input, the ratio has no effect."""
+    node.attrs.pop("ratio", None)
+
+
+def _batch_normalization(node: Rewrite) -> None:
+    node.attrs["training_mode"] = len(node.outputs) > 1
+
+
+def _group_normalization(node: Rewrite) -> None:
+    """The scale and bias had one element for each group, so a group is an instance."""
+    grouped = node.constant([0, node.attrs.pop("num_groups"), -1])
+    node.after(0, "Reshape", node.before("Shape", node.inputs[0]), allowzero=1)
+    node.op, node.inputs[0] = "InstanceNormalization", node.before("Reshape", node.inputs[0], grouped)
+
+
+def _one_hot(node: Rewrite) -> None:
+    """A negative index was out of range, as `depth` is."""
+    indices, depth = (node.before("Cast", name, to=INT64) for name in node.inputs[:2])
+    negative = node.before("Less", indices, node.constant(0))
+    node.inputs[0] = node.before("Where", negative, node.before("Squeeze", depth), indices)
+
+
+def _scatter(node: Rewrite) -> None:
+    node.op = "ScatterElements"
+
+
+def _upsample(node: Rewrite) -> None:
+    node.op = "Resize"
+    node.inputs.insert(1, None)
+    node.attrs.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _first_resize(node: Rewrite) -> None:
+    """As Upsample, except that the nearest element is rounded up along the axes that shrink."""
+    _upsample(node)
+    if node.attrs.get("mode", "nearest") == "nearest":
+        x, _, scales = node.inputs
+        one = node.constant(1, FLOAT32)
+        upwards = node.attrs | {"nearest_mode": "ceil"}
+        shrunk = node.before("Resize", x, None, node.before("Min", scales, one), **upwards)
+        node.inputs = [shrunk, None, node.before("Max", scales, one)]
+
+
+def _second_resize(node: Rewrite) -> None:
+    """An empty tensor stood for an input that is left out, and one mode has since been dropped."""
+    node.inputs[1:] = [None if node.is_empty(name) else name for name in node.inputs[1:]]
+    dropped = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "mode": "nearest", "nearest_mode": "floor"}
+    if dropped.items() <= ({"mode": "nearest"} | node.attrs).items():
+        node.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil")
+
+
+_AXES = _became_inputs(["axes"])
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+UPGRADES: dict[str, dict[int, Upgrade]] = {
+    "BatchNormalization": {14: _batch_normalization},
+    "Clip": {11: _became_inputs(floats=["min", "max"])},
+    "Dropout": {10: _dropout_mask, 12: _dropout_ratio},
+    "GroupNormalization": {21: _group_normalization},
+    "OneHot": {11: _one_hot},
+    "Pad": {11: _became_inputs(["pads"], ["value"])},
+    "ReduceSum": {13: _AXES},
+    "Resize": {11: _first_resize, 13: _second_resize},
+    "Scatter": {NEWEST_OPSET + 1: _scatter},
+    "Slice": {10: _became_inputs(["starts", "ends", "axes"])},
+    "Split": {13: _became_inputs(["split"]), 18: _split_evenly},
+    "Squeeze": {13: _AXES},
+    "TopK": {10: _became_inputs(["k"])},
+    "Unsqueeze": {13: _AXES},
+    "Upsample": {NEWEST_OPSET + 1: _upsample},
+    **{name: {13: _over_trailing_axes} for name in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{f"Reduce{name}": {18: _AXES} for name in _REDUCTIONS},
+}
+"""For each op, the opsets in which it changed, in order. A retired op is rewritten whatever the opset."""
+
+
+def add_upgraded(node: NamedNode, opset: int, target: NodeList) -> None:
+    rewrite = Rewrite(node, target)
+    for changed, upgrade in UPGRADES.get(node.op, {}).items():
+        if opset < changed:
+            upgrade(rewrite)
+    rewrite.finish()
