@@ -51,7 +51,8 @@ class _Types:
 
     def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, Array]) -> None:
         self._weights = weights
-        self._types = {value.name: value.type for value in (*graph.value_info, *graph.input) if value.HasField("type")}
+        typed = [value for value in (*graph.value_info, *graph.input) if value.HasField("type")]
+        self._types: dict[str, TypeProto] = {value.name: value.type for value in typed}
         self.pending: list[tuple[NodeProto, Opsets]] = []
 
     def _known(self, name: str) -> TypeProto:
