@@ -1,0 +1,187 @@
+"""Convolution and its two adjoints as matrix products with the unfolded windows, a piece at a time.
+
+Inside this file a tensor's axes are (group, batch, *spatial, channel), and the windows' axes are those followed by the
+kernel's. The order in memory is chosen apart from that, so that copies move long runs.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ops import Array, Shape, checkpoint
+from ops.blocks import _cuts as cuts
+from ops.library.convolution.window import Axes, allocate, window_counts
+from opserve.dtypes import FLOAT64
+
+_PIECE = 1 << 17
+_ROWS_FOR_FULL_SPEED = 512
+_FEW_CHANNELS = 8
+_SHORT_ROW = 16
+
+Index = tuple[Any, ...]
+
+
+def piece_size(w_shape: Shape) -> int:
+    """How many elements are unfolded at once: what the cache holds, or enough to pay for reading large weights."""
+    return max(_PIECE, min(2 * w_shape[0], _ROWS_FOR_FULL_SPEED) * math.prod(w_shape[1:]))
+
+
+def _split(x: Array, group: int) -> Array:
+    return x.reshape(len(x), group, -1, *x.shape[2:]).transpose(1, 0, *range(3, x.ndim + 1), 2)
+
+
+def _joined(x: Array) -> Array:
+    return x.transpose(1, 0, -1, *range(2, x.ndim - 1)).reshape(x.shape[1], -1, *x.shape[2:-1])
+
+
+def _order(rank: int, planar: bool) -> list[int]:
+    return [0, rank + 2, *range(1, rank + 2)] if planar else [*range(rank + 3)]
+
+
+def _product(left: Array, right: Array, out: Array) -> None:
+    # matmul leaves BLAS for a slow loop when there is nothing to sum.
+    (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
+
+
+class Unfolding:
+    """The layout of one convolution's windows. `source` is the tensor that arrives, on either side of it."""
+
+    def __init__(self, source: Array, w_shape: Shape, axes: Axes, group: int) -> None:
+        self.axes, self.group, self.rank = axes, group, len(axes)
+        self.positions = (group, len(source), *window_counts(axes))
+        self.cell = w_shape[1:]
+        self.depth = math.prod(self.cell)
+        self.rows = piece_size(w_shape) // self.depth
+        self.pointwise = all(axis.kernel == axis.stride == 1 and axis.before == axis.after == 0 for axis in axes)
+        few_channels = w_shape[1] < _FEW_CHANNELS
+        stays_planar = source.strides[1] != source.itemsize and axes[-1].windows >= _SHORT_ROW
+        self.planar = group > 1 or few_channels or stays_planar
+        # A network's first layer turns to channels-last, which costs nothing here and suits the layers after it.
+        self.planar_result = group > 1 or (stays_planar and not few_channels)
+        # Whole runs of channels unfold fastest, but the weights must then be reordered to match.
+        self.channels_inmost = not self.planar and math.prod(self.positions) > 2 * w_shape[0]
+
+    def weight_matrix(self, w: Array) -> Array:
+        """As (group, filter, depth)."""
+        return (np.moveaxis(w, 1, -1) if self.channels_inmost else w).reshape(self.group, -1, self.depth)
+
+    def weights_of(self, matrix: Array) -> Array:
+        if self.channels_inmost:
+            return np.moveaxis(matrix.reshape(-1, *self.cell[1:], self.cell[0]), -1, 1)
+        return matrix.reshape(-1, *self.cell)
+
+    def zeros(self, sizes: Shape, like: Array) -> Array:
+        shape = (*self.positions[:2], *sizes, self.cell[0])
+        return allocate(shape, like.dtype, _order(self.rank, self.planar), zeroed=True)
+
+    def overlap(self) -> tuple[Index, Index]:
+        """Where the image and the padded image hold the same cells."""
+        inner, outer = [], []
+        for axis in self.axes:
+            start = max(-axis.before, 0)
+            stop = max(min(axis.size, axis.extent - axis.before), start)
+            inner.append(slice(start, stop))
+            outer.append(slice(start + axis.before, stop + axis.before))
+        return (..., *inner, slice(None)), (..., *outer, slice(None))
+
+    @property
+    def unpadded(self) -> bool:
+        return all(axis.before == 0 and axis.extent <= axis.size for axis in self.axes)
+
+    def padded(self, x: Array) -> Array:
+        image = _split(x, self.group)
+        if self.pointwise or (self.unpadded and self.planar != (x.strides[1] == x.itemsize)):
+            return image
+        padded = self.zeros(tuple(axis.extent for axis in self.axes), x)
+        inner, outer = self.overlap()
+        padded[outer] = image[inner]
+        return padded
+
+    def windows(self, padded: Array) -> Array:
+        spatial = list(zip(self.axes, padded.strides[2:-1], strict=True))
+        between = [axis.stride * step for axis, step in spatial]
+        within = [axis.dilation * step for axis, step in spatial]
+        strides = (*padded.strides[:2], *between, padded.strides[-1], *within)
+        return as_strided(padded, (*self.positions, *self.cell), strides)
+
+    def pieces(self, windows: Array) -> Iterator[tuple[Index, Array, Array]]:
+        """Each piece's index, and a buffer for it seen both as windows and as (group, position, depth)."""
+        places, channel = range(1, self.rank + 2), self.rank + 2
+        taps = range(channel + 1, windows.ndim)
+        cell = [*taps, channel] if self.channels_inmost else [channel, *taps]
+        shape: Shape = ()
+        for cut in cuts(self.positions, self.rows):
+            checkpoint()
+            index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in cut)
+            if windows[index].shape != shape:
+                shape = windows[index].shape
+                buffer = allocate(shape, windows.dtype, [0, *cell, *places] if self.planar else [0, *places, *cell])
+                matrix = buffer.transpose(0, *places, *cell).reshape(shape[0], -1, self.depth)
+            yield index, buffer, matrix
+
+    def disjoint_parts(self, piece: Array) -> Iterator[Index]:
+        """Parts of a piece in which no cell of the image occurs twice: its taps, or its windows if they are fewer."""
+        counts, kernel = piece.shape[2 : self.rank + 2], self.cell[1:]
+        lead, looped = ((...,), kernel) if math.prod(kernel) <= math.prod(counts) else ((slice(None),) * 2, counts)
+        return ((*lead, *at) for at in itertools.product(*map(range, looped)))
+
+    def unfold(self, x: Array) -> Iterator[tuple[Index, Array]]:
+        windows = self.windows(self.padded(x))
+        for index, buffer, matrix in self.pieces(windows):
+            piece = windows[index]
+            if self.pointwise:
+                yield index, piece.reshape(matrix.shape)
+                continue
+            for part in [(...,)] if self.planar or self.channels_inmost else self.disjoint_parts(piece):
+                buffer[part] = piece[part]
+            yield index, matrix
+
+
+def _rows(piece: Array) -> Array:
+    return piece.reshape(len(piece), -1, piece.shape[-1])
+
+
+def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> Array:
+    unfolding = Unfolding(x, w.shape, axes, group)
+    weights = unfolding.weight_matrix(w).mT
+    y = allocate((*unfolding.positions, len(w) // group), x.dtype, _order(len(axes), unfolding.planar_result))
+    for index, matrix in unfolding.unfold(x):
+        out = _rows(y[index])
+        _product(matrix, weights[index[0]], out)
+        if bias is not None:
+            out += bias.reshape(group, 1, -1)[index[0]]
+    return _joined(y)
+
+
+def spread(y: Array, w: Array, axes: Axes, group: int) -> Array:
+    """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
+    unfolding = Unfolding(y, w.shape, axes, group)
+    weights, features = unfolding.weight_matrix(w), _split(y, group)
+    x = unfolding.zeros(tuple(axis.size for axis in axes), y)
+    padded = x if unfolding.unpadded else unfolding.zeros(tuple(axis.extent for axis in axes), y)
+    windows = unfolding.windows(padded)
+    for index, buffer, matrix in unfolding.pieces(windows):
+        _product(_rows(features[index]), weights[index[0]], matrix)
+        piece = windows[index]
+        for part in unfolding.disjoint_parts(piece):
+            cells = piece[part]
+            cells += buffer[part]
+    if padded is not x:
+        inner, outer = unfolding.overlap()
+        x[inner] = padded[outer]
+    return _joined(x)
+
+
+def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Array:
+    """The adjoint of `convolve` in w."""
+    unfolding = Unfolding(x, w_shape, axes, group)
+    features = _split(y, group)
+    long_sum = math.prod(unfolding.positions[1:]) > 16 * unfolding.rows
+    total = np.zeros((group, w_shape[0] // group, unfolding.depth), FLOAT64 if long_sum else x.dtype)
+    for index, matrix in unfolding.unfold(x):
+        total[index[0]] += _rows(features[index]).mT @ matrix
+    return unfolding.weights_of(total)

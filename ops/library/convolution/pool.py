@@ -1,0 +1,273 @@
+"""MaxPool, AveragePool and their global forms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops.call import WORK_PER_CALL
+from ops.library.convolution import pooling
+from ops.library.convolution.window import (
+    WINDOW_DOC,
+    AutoPad,
+    Axes,
+    allocate,
+    draw_window,
+    memory_order,
+    slide,
+    spatial_sizes,
+    window_counts,
+)
+from ops.spec import require_shape
+from ops.summation import accurate_sum
+from opserve.dtypes import BY_NAME, FLOATS
+
+_DOC = f"""{WINDOW_DOC}
+X: The images, as (batch, channels, *spatial).
+ceil_mode: Keep a last window that overhangs the padded axis, unless it starts past the image.
+count_include_pad: Count the padding's cells in each mean, as zeros. The overhang of `ceil_mode` counts too,
+    unless `pads` is given.
+"""
+
+
+def _axes(shape: Shape, attrs: dict[str, Any]) -> Axes:
+    window = (attrs[name] for name in ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode"))
+    return slide(spatial_sizes(shape, "input_shape" if "input_shape" in attrs else "X"), *window)
+
+
+def _pooled(shape: Shape, attrs: dict[str, Any]) -> Shape:
+    return (*shape[:2], *window_counts(_axes(shape, attrs)))
+
+
+def _costs(separable: bool) -> dict[str, Any]:
+    """A separable kernel works on one axis at a time. Finding where the maxima are visits every cell of each window."""
+
+    def flops(first: Spec, *_: Spec, **attrs: Any) -> int:
+        return math.prod(_pooled(attrs.get("input_shape", first.shape), attrs)) * math.prod(attrs["kernel_shape"])
+
+    def largest(first: Spec, attrs: dict[str, Any]) -> int:
+        shape = attrs.get("input_shape", first.shape)
+        return max(math.prod(shape), math.prod(_pooled(shape, attrs)))
+
+    def work(first: Spec, *_: Spec, **attrs: Any) -> int:
+        axes = _axes(attrs.get("input_shape", first.shape), attrs)
+        passes = sum(min(axis.kernel, axis.windows) for axis in axes)
+        visits = sum(-(-min(axis.kernel, axis.size) // axis.stride) + 2 for axis in axes) * largest(first, attrs)
+        if not separable:
+            passes += min(math.prod(attrs["kernel_shape"]), math.prod(window_counts(axes)))
+            visits += flops(first, **attrs)
+        return 128 * visits + 4 * WORK_PER_CALL * passes
+
+    return {"flops": flops, "work": work, "scratch": lambda first, *_, **attrs: 32 * largest(first, attrs)}
+
+
+def _samples(draw: Draw, flag: str, output_count: int | None = None) -> Sample:
+    sizes, attrs = draw_window(draw)
+    attrs |= {"ceil_mode": draw.flag(), flag: draw.flag()}
+    return Sample(draw.floats((min(draw.size(), 2), draw.size(), *sizes)), output_count=output_count, **attrs)
+
+
+def _large(draw: Draw) -> Sample:
+    return Sample(draw.floats((1, 64, 112, 112)), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+
+
+def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -> Array:
+    parts = list(pooling.pieces(source))
+    if len(parts) == 1:
+        return compute(source)
+    result = allocate((*source.shape[:2], *sizes), source.dtype, memory_order(source))
+    for part in parts:
+        result[part] = compute(source[part])
+    return result
+
+
+@op(
+    "MaxPool(X) -> Y, Indices?: int64",
+    doc=f"The largest element of each window. NaN passes through, and the first maximum gets the gradient.\n{_DOC}"
+    "Indices: The position of each maximum in the flattened X, or -1 for a window that holds only padding.\n"
+    "storage_order: Flatten the spatial axes in column-major order for Indices.",
+    types={"T": FLOATS | {BY_NAME["int8"], BY_NAME["uint8"]}},
+    shape=lambda x, **attrs: [_pooled(x.shape, attrs)] * 2,
+    **_costs(separable=False),
+    onnx=True,
+    gradient=Node("MaxPoolGradient", I(0), O(0), GO(0)),
+    example=Sample([[[1.0, 3.0, 2.0, 0.0]]], kernel_shape=[2], strides=[2]),
+    samples=lambda draw: _samples(draw, "storage_order", draw.integer(1, 2)),
+    large=_large,
+)
+def max_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: bool = False,
+    strides: Ints | None = None,
+    output_count: int,
+) -> list[Array]:
+    sizes = x.shape[2:]
+    axes = slide(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    y = _by_pieces(x, window_counts(axes), lambda part: pooling.maxima(part, axes))
+    if output_count == 1:
+        return [y]
+    within = [math.prod(sizes[:k] if storage_order else sizes[k + 1 :]) for k in range(len(sizes))]
+    return [y, pooling.first_maxima(x, y, axes, [math.prod(x.shape[1:]), math.prod(sizes), *within])]
+
+
+def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:
+    require_shape(y, _pooled(x.shape, attrs), "Y")
+    require_shape(dy, y.shape, "dY")
+    return x.shape
+
+
+@op(
+    "MaxPoolGradient(X, Y, dY) -> dX",
+    doc=f"Adds each element of dY at the first maximum of its window.\n{_DOC}",
+    shape=_max_gradient_shape,
+    **_costs(separable=False),
+    gradient_of="MaxPool",
+)
+def max_pool_gradient(
+    x: Array,
+    y: Array,
+    dy: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    # Every piece is one stretch of this memory.
+    order = [0, *range(2, x.ndim), 1] if x.strides[1] == x.itemsize else range(x.ndim)
+    dx = allocate(x.shape, x.dtype, order, zeroed=True)
+    steps = [stride // dx.itemsize for stride in dx.strides]
+    for part in pooling.pieces(x):
+        indices = pooling.first_maxima(x[part], y[part], axes, steps).transpose(order).ravel()
+        values = dy[part].transpose(order).ravel()
+        if indices.min() < 0:
+            indices, values = indices[indices >= 0], values[indices >= 0]
+        np.add.at(dx[part].transpose(order).reshape(-1, copy=False), indices, values)
+    return dx
+
+
+@op(
+    "AveragePool(X) -> Y",
+    doc=f"The mean of each window, or 0 for one that holds only padding.\n{_DOC}",
+    shape=lambda x, **attrs: _pooled(x.shape, attrs),
+    **_costs(separable=True),
+    onnx=True,
+    gradient=lambda forward: Node("AveragePoolInputGradient", GO(0), input_shape=forward.inputs[0].shape),
+    example=Sample([[[1.0, 3.0, 2.0, 0.0]]], kernel_shape=[2], strides=[2]),
+    samples=lambda draw: _samples(draw, "count_include_pad"),
+    large=_large,
+)
+def average_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    counts = pooling.cell_counts(axes, count_include_pad, pads is not None, x.dtype)
+    return _by_pieces(x, counts.shape, lambda part: pooling.sums(part, axes) / counts)
+
+
+def _average_gradient_shape(dy: Spec, **attrs: Any) -> Shape:
+    shape: Shape = attrs["input_shape"]
+    require_shape(dy, _pooled(shape, attrs), "dY")
+    return shape
+
+
+@op(
+    "AveragePoolInputGradient(dY) -> dX",
+    doc=f"Shares each element of dY evenly among the cells of its window.\n{_DOC}",
+    shape=_average_gradient_shape,
+    **_costs(separable=True),
+    gradient_of="AveragePool",
+)
+def average_pool_input_gradient(
+    dy: Array,
+    *,
+    input_shape: Ints,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    axes = slide(input_shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    counts = pooling.cell_counts(axes, count_include_pad, pads is not None, dy.dtype)
+    return _by_pieces(dy, input_shape[2:], lambda part: pooling.spread_sums(part / counts, axes))
+
+
+def _global_shape(shape: Shape, at: str = "X") -> Shape:
+    require(len(shape) >= 2, at, f"needs {at} to have a batch and a channel axis, but it has {list(shape)}.")
+    require(min(shape) >= 0 and all(shape[2:]), at, f"needs {at} to have cells to pool, but it has {list(shape)}.")
+    return (*shape[:2], *[1] * (len(shape) - 2))
+
+
+_GLOBAL: dict[str, Any] = {
+    "shape": lambda x: _global_shape(x.shape),
+    "onnx": True,
+    "example": [[[1.0, 3.0, 2.0], [0.0, -1.0, 4.0]]],
+    "samples": lambda draw: Sample(draw.floats((draw.size(), draw.size(), *draw.shape(0, 3, smallest=1)))),
+    "large": lambda draw: Sample(draw.floats((8, 512, 14, 14))),
+}
+
+
+@op(
+    "GlobalAveragePool(X) -> Y",
+    **_GLOBAL,
+    gradient=lambda forward: Node("GlobalAveragePoolGradient", GO(0), input_shape=forward.inputs[0].shape),
+)
+def global_average_pool(x: Array) -> Array:
+    """The mean of each channel of each image, over all axes after the second."""
+    return accurate_sum(x, tuple(range(2, x.ndim)), keepdims=True) / math.prod(x.shape[2:])
+
+
+def _global_average_gradient_shape(dy: Spec, *, input_shape: Ints) -> Shape:
+    require_shape(dy, _global_shape(input_shape, "input_shape"), "dY")
+    return input_shape
+
+
+@op("GlobalAveragePoolGradient(dY) -> dX", shape=_global_average_gradient_shape, gradient_of="GlobalAveragePool")
+def global_average_pool_gradient(dy: Array, *, input_shape: Ints) -> Array:
+    """Shares each element of dY evenly among the cells of its channel.
+
+    input_shape: The shape of X.
+    """
+    return np.broadcast_to(dy / math.prod(input_shape[2:]), input_shape)
+
+
+@op("GlobalMaxPool(X) -> Y", **_GLOBAL, gradient=Node("GlobalMaxPoolGradient", I(0), GO(0)))
+def global_max_pool(x: Array) -> Array:
+    """The largest element of each channel of each image. The first maximum gets the gradient."""
+    return np.asarray(x.max(tuple(range(2, x.ndim)), keepdims=True))
+
+
+def _global_max_gradient_shape(x: Spec, dy: Spec) -> Shape:
+    require_shape(dy, _global_shape(x.shape), "dY")
+    return x.shape
+
+
+@op("GlobalMaxPoolGradient(X, dY) -> dX", shape=_global_max_gradient_shape, gradient_of="GlobalMaxPool")
+def global_max_pool_gradient(x: Array, dy: Array) -> Array:
+    """Puts each element of dY at the first maximum of its channel."""
+    planes = x.reshape(dy.size, -1)
+    dx = np.zeros(planes.shape, x.dtype)
+    dx[np.arange(dy.size), planes.argmax(1)] = dy.ravel()
+    return dx.reshape(x.shape)
