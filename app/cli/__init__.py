@@ -1,0 +1,8 @@
+"""The `opserve` command."""
+
+
+def main() -> None:
+    from app.server import serve
+    from app.settings import Settings
+
+    serve(Settings())

@@ -1,0 +1,99 @@
+"""The fields of each /v1 request, which JSON and msgpack share. `opserve.wire` reads the tensors in them."""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NotRequired, Required, get_type_hints
+
+from pydantic import BeforeValidator, ConfigDict, FailFast, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from ops.errors import OpError, quoted, suggestion
+
+_STRICT = ConfigDict(extra="forbid", strict=True)
+MAX_NAMES = 10_000
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _name_or_position(value: Any) -> Any:
+    if type(value := _whole(value)) not in (str, int):
+        raise ValueError("it must be a name or a position")
+    return value
+
+
+Name = Annotated[str, Field(max_length=1000)]
+Names = Annotated[list[Name], Field(max_length=MAX_NAMES), FailFast()]
+Slots = Annotated[list[Name | None], Field(max_length=MAX_NAMES), FailFast()]
+
+
+@with_config(_STRICT)
+class Node(TypedDict):
+    op: Name
+    inputs: NotRequired[Slots | None]
+    outputs: Annotated[Slots, Field(min_length=1)]
+    attrs: NotRequired[dict[str, Any] | None]
+    name: NotRequired[Name | None]
+
+
+@with_config(_STRICT)
+class Common(TypedDict, total=False):
+    inputs: Any
+    encoding: Literal["list", "base64"] | None
+
+
+class OpCall(Common, total=False):
+    attrs: dict[str, Any] | None
+    num_outputs: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None
+
+
+class GraphCall(Common, total=False):
+    nodes: Required[Annotated[list[Node], FailFast()]]
+    outputs: Required[Annotated[Names, Field(min_length=1)]]
+
+
+class ModelCall(Common, total=False):
+    outputs: Names | None
+
+
+@with_config(_STRICT)
+class Differentiation(TypedDict, total=False):
+    wrt: Annotated[list[Annotated[Any, BeforeValidator(_name_or_position)]], Field(max_length=MAX_NAMES), FailFast()] | None
+    output_grads: Any
+    jacobian: bool | None
+
+
+class OpGradient(OpCall, Differentiation): ...
+
+
+class GraphGradient(GraphCall, Differentiation): ...
+
+
+class ModelGradient(ModelCall, Differentiation): ...
+
+
+@functools.cache
+def _validator(envelope: type) -> Callable[[Any], Any]:
+    return TypeAdapter(envelope).validator.validate_python
+
+
+def validated(envelope: type, message: Any) -> Any:
+    """The message, checked against a TypedDict. Raises an error about the first field that does not fit."""
+    try:
+        return _validator(envelope)(message)
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False, include_input=False)
+    # A misspelt field is also a missing one, and the misspelling is the cause.
+    error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
+    loc = error["loc"]
+    if not loc:
+        raise OpError("invalid_request", 'The body must be an object, such as {"inputs": […]}.')
+    if error["type"] == "extra_forbidden":
+        fields = get_type_hints(envelope) if len(loc) == 1 else {}
+        known = f"{suggestion(str(loc[0]), fields)} The fields here are {', '.join(fields)}." if fields else ""
+        raise OpError("unknown_field", f"There is no field {quoted(loc[-1])}.{known}", loc)
+    if error["type"] == "missing":
+        raise OpError("missing_field", f"The field {quoted(loc[-1])} is missing.", loc)
+    cause = error["msg"].removeprefix("Value error, ")
+    raise OpError("invalid_request", f"{quoted('.'.join(map(str, loc)))} is invalid: {cause[0].lower()}{cause[1:]}.", loc)

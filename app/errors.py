@@ -1,0 +1,61 @@
+"""Errors as replies: RFC 9457 problems, or the Open Inference Protocol's form under /v2."""
+
+import logging
+from typing import Any
+
+import orjson
+
+from app.reply import Reply
+from ops.budget import AbandonedError
+from ops.errors import KernelError, NotFoundError, OpError, Place
+from opserve.numbers import WireError
+
+logger = logging.getLogger("opserve")
+
+CALLER_GONE = 499
+_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+
+
+class HttpError(OpError):
+    """A refusal that belongs to the transport rather than to the call."""
+
+    def __init__(self, status: int, code: str, detail: str, loc: Place = ()) -> None:
+        super().__init__(code, detail, loc)
+        self.status = status
+
+
+def problem_of(error: Exception) -> dict[str, Any]:
+    """The problem document for any exception. One that is our own fault, or a plug-in's, is logged."""
+    if isinstance(error, MemoryError):
+        error = HttpError(503, "overloaded", "The server ran out of memory.")
+    if isinstance(error, KernelError) or not isinstance(error, OpError | WireError):
+        logger.error("A request failed.", exc_info=error)
+    if not isinstance(error, OpError | WireError):
+        error = HttpError(500, "internal_error", "The server failed. Its log has the cause.")
+    problem = {
+        "status": _status(error),
+        "title": error.code.replace("_", " ").capitalize(),
+        "code": error.code,
+        "detail": error.detail[:2000],
+    }
+    if error.loc:
+        problem["loc"] = [part if isinstance(part, int) else str(part)[:200] for part in error.loc]
+    return problem
+
+
+def _status(error: OpError | WireError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    if error.code.endswith("_limit"):
+        return 413
+    statuses: dict[type, int] = {NotFoundError: 404, KernelError: 500, AbandonedError: CALLER_GONE}
+    return statuses.get(type(error), 422)
+
+
+def error_reply(error: Exception, path: str) -> Reply:
+    problem = problem_of(error)
+    status, media_type = problem["status"], b"application/problem+json"
+    if path == "/v2" or path.startswith("/v2/"):
+        place = f" (at {'.'.join(map(str, problem['loc']))})" if "loc" in problem else ""
+        problem, media_type = {"error": problem["detail"] + place}, b"application/json"
+    return Reply([(b"content-type", media_type), *_HEADERS.get(status, ())], [orjson.dumps(problem)], status)

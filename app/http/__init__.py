@@ -1,0 +1,1 @@
+"""The path of a request: guard, read, admit, compute, reply, count."""

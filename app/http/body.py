@@ -1,0 +1,121 @@
+"""Reading a body into one buffer, charging its bytes as they arrive."""
+
+import zlib
+
+import numpy as np
+from starlette.types import Message, Receive
+
+from app.errors import HttpError
+from app.exchange import Headers
+from app.http.admission import Admission, Loan, overloaded
+from app.parsing import Body, Claim
+from ops.budget import AbandonedError
+from ops.errors import LimitError, quoted
+
+# A body that arrives in one piece up to this size is not charged: the transport holds as much for any connection.
+FREE_BYTES = 1 << 16
+_ALIGNMENT = 64
+
+
+def _too_large(limit: int, what: str = "The body") -> LimitError:
+    return LimitError("body_limit", f"{what} is larger than the limit of {limit:,} bytes (OPSERVE_MAX_BODY).")
+
+
+def _chunk(message: Message) -> bytes:
+    if message["type"] != "http.request":
+        raise AbandonedError("abandoned", "The caller has gone.")
+    chunk: bytes = message.get("body", b"")
+    return chunk
+
+
+def _buffer(length: int) -> memoryview:
+    """Untouched memory whose end is aligned. Tensor data most often runs to the end, and is then aligned too."""
+    spare = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -(spare.ctypes.data + length) % _ALIGNMENT
+    return spare[start : start + length].data
+
+
+async def read_body(
+    receive: Receive, headers: Headers, binary: bool, limit: int, admission: Admission, loan: Loan
+) -> Body:
+    """The body as bytes or, if it is `binary` and large, as a writable memoryview."""
+    declared = int(headers.get(b"content-length", 0))
+    if declared > limit:
+        raise _too_large(limit)
+    # Joining chunks holds the body twice for a moment.
+    weight = 1 if binary and declared else 2
+    pool = admission.bodies
+    if declared > FREE_BYTES:
+        _check_fits(declared * weight, admission)
+        await pool.take(declared * weight)  # Wait until there is room, but hold nothing that has not been sent.
+        pool.give(declared * weight)
+
+    chunks: list[bytes] = []
+    buffer = None
+    received, more = 0, True
+    while more:
+        message = await receive()
+        chunk, more = _chunk(message), message.get("more_body", False)
+        start, received = received, received + len(chunk)
+        if received > limit:
+            raise _too_large(limit)
+        if start == 0 and not more and received <= FREE_BYTES:
+            return chunk
+        if not pool.try_take(len(chunk) * weight):
+            _check_fits(received * weight, admission)
+            await _wait_mid_body(len(chunk) * weight, admission)
+        loan.body += len(chunk) * weight
+        if buffer is not None:
+            buffer[start:received] = chunk
+            continue
+        chunks.append(chunk)
+        # Reused memory is already resident, so only a caller that is really sending gets the whole buffer.
+        if weight == 1 and more and received * 64 >= declared:
+            buffer = _buffer(declared)
+            buffer[:received] = b"".join(chunks)
+            chunks.clear()
+    return b"".join(chunks) if buffer is None else buffer
+
+
+def _check_fits(needed: int, admission: Admission) -> None:
+    if needed > admission.bodies.capacity:
+        limit = admission.bodies.capacity
+        detail = f"Reading the body takes more than a worker's {limit:,} bytes of memory for bodies (OPSERVE_MEMORY)."
+        raise LimitError("body_limit", detail)
+
+
+async def _wait_mid_body(amount: int, admission: Admission) -> None:
+    if admission.reader_waits:
+        raise overloaded(admission.bodies.what)
+    admission.reader_waits = True
+    try:
+        await admission.bodies.take(amount)
+    finally:
+        admission.reader_waits = False
+
+
+def inflate(body: Body, encoding: bytes, limit: int, claim: Claim) -> Body:
+    """Undo a Content-Encoding of gzip or deflate."""
+    name = encoding.strip().lower()
+    if name == b"identity":
+        return body
+    if name not in (b"gzip", b"x-gzip", b"deflate"):
+        detail = f"The Content-Encoding {quoted(name.decode('latin-1'))} is neither gzip nor deflate."
+        raise HttpError(415, "unsupported_encoding", detail)
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    view, pieces, size, step = memoryview(body), [], 0, 16_384
+    try:
+        # Deflate expands at most about a thousand times, which bounds each piece.
+        for start in range(0, len(view), step):
+            pieces.append(piece := inflater.decompress(view[start : start + step]))
+            size += len(piece)
+            if size > limit:
+                raise _too_large(limit, "The inflated body")
+            claim(2 * len(piece))
+            if inflater.unused_data:
+                break
+    except zlib.error as error:
+        raise HttpError(400, "malformed_body", f"The body is not valid {name.decode()}: {error}.") from None
+    if not inflater.eof or inflater.unused_data:
+        raise HttpError(400, "malformed_body", f"The {name.decode()} body is cut off, or has bytes after its end.")
+    return b"".join(pieces)

@@ -1,0 +1,131 @@
+"""From a body to a reply: small work at once on the event loop, anything else on a thread under a budget."""
+
+import asyncio
+import contextvars
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.types import Receive
+
+from app.exchange import Endpoint, Headers, ReplySize, Writer
+from app.http.admission import JOB_THREADS, Admission, Loan
+from app.http.body import FREE_BYTES, inflate
+from app.jobs import Job
+from app.parsing import Body
+from app.reply import Reply
+from app.settings import Settings
+from ops.budget import Budget, checkpoint, current_budget
+from ops.errors import LimitError, OpError
+from ops.graph.plan import Plan
+
+# Up to a few milliseconds. The hop to a thread and back costs a tenth of one.
+INLINE_WORK = 100_000_000
+INLINE_REPLY_MEMORY = 4 << 20
+INLINE_ARGUMENTS = 16
+
+_NO_REPLY = ReplySize(0, 0)
+
+
+def _unclaimed(_: int) -> None:
+    """Inline work is small and runs one request at a time, so its passing objects are not charged."""
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, admission: Admission) -> None:
+        self._settings = settings
+        self._admission = admission
+        self._limits = Budget(admission.max_memory, settings.max_work)
+        self._threads = ThreadPoolExecutor(JOB_THREADS, "opserve-job")
+
+    async def answer(self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan, receive: Receive) -> Reply:
+        read = None
+        if len(body) <= endpoint.inline_bytes and b"content-encoding" not in headers:
+            read = job, writer = endpoint.read(headers, body, _unclaimed)
+            try:
+                if (reply := self._answer_inline(job, writer, loan)) is not None:
+                    return reply
+            except OpError as error:
+                job.locate(error)
+                raise
+        await self._admission.threads.take(1)
+        loop = asyncio.get_running_loop()
+        budget = Budget(self._limits.max_memory, self._limits.max_work, self._settings.max_seconds, time.monotonic())
+        # Once the body is read, the only message left to receive is that the caller has gone.
+        gone = asyncio.ensure_future(receive())
+        gone.add_done_callback(lambda _: setattr(budget, "abandoned", True))
+        try:
+            errand = _Errand(self._admission, loan, budget, loop)
+            arguments = (errand, endpoint, headers, body, read)
+            return await loop.run_in_executor(self._threads, contextvars.Context().run, self._answer_aside, *arguments)
+        finally:
+            gone.cancel()
+            self._admission.threads.give(1)
+
+    def _reply_size(self, job: Job, writer: Writer, plan: Plan) -> ReplySize:
+        """Holds the plan and its reply against the limits. A plan alone runs nothing, so it may pass them."""
+        if job.verb == "plan":
+            return _NO_REPLY
+        self._limits.check(plan.memory, plan.work)
+        size = writer.size(job, plan)
+        if size.encoded > self._settings.max_reply:
+            raise LimitError(
+                "reply_limit",
+                f"The reply would take up to {size.encoded:,} bytes, past the limit of "
+                f"{self._settings.max_reply:,} (OPSERVE_MAX_REPLY).",
+            )
+        return size
+
+    def _answer_inline(self, job: Job, writer: Writer, loan: Loan) -> Reply | None:
+        if (plan := job.cached_plan()) is None:
+            if job.graph.op is None or len(job.inputs) + (job.graph.output_count or 0) > INLINE_ARGUMENTS:
+                return None
+            plan = job.plan(self._limits)
+        encoded, memory = self._reply_size(job, writer, plan)
+        if (plan.work > INLINE_WORK and job.verb != "plan") or memory > INLINE_REPLY_MEMORY:
+            return None
+        if encoded > FREE_BYTES:
+            if not self._admission.work.try_take(encoded):
+                return None
+            loan.work = encoded
+        return writer.write(job, plan, job.run(plan))
+
+    def _answer_aside(
+        self, errand: "_Errand", endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
+    ) -> Reply:
+        current_budget.set(errand.budget)
+        if b"content-encoding" in headers:
+            body = inflate(body, headers[b"content-encoding"], self._settings.max_body, errand.claim_more)
+        job, writer = read or endpoint.read(headers, body, errand.claim_more)
+        try:
+            plan = job.plan(errand.budget)
+            if job.verb != "plan":
+                errand.reserve(plan.memory + self._reply_size(job, writer, plan).memory)
+            results = job.run(plan)
+        except OpError as error:
+            job.locate(error)
+            raise
+        checkpoint()
+        return writer.write(job, plan, results)
+
+
+class _Errand:
+    """Borrows memory for a job, from the job's own thread."""
+
+    def __init__(self, admission: Admission, loan: Loan, budget: Budget, loop: asyncio.AbstractEventLoop) -> None:
+        self._pool, self._loan, self._loop = admission.work, loan, loop
+        self._parsed = 0
+        self.budget = budget
+        budget.reserve = self.reserve
+
+    def claim_more(self, amount: int) -> None:
+        self._parsed += amount
+        self.reserve(0)
+
+    def reserve(self, computing: int) -> None:
+        checkpoint()
+        total = self._parsed + computing
+        self.budget.check(total, 0)
+        if (more := total - self._loan.work) > 0:
+            if not self._pool.try_take(more):
+                asyncio.run_coroutine_threadsafe(self._pool.take(more), self._loop).result()
+            self._loan.work = total

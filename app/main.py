@@ -1,0 +1,66 @@
+"""The application: FastAPI, with the gateway in front of its middleware."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+import opserve
+from app.errors import HttpError, error_reply
+from app.exchange import Catalogue
+from app.http.gateway import Gateway
+from app.routes import compute, health
+from app.settings import Settings
+from ops.errors import OpError, quoted
+from ops.graph.model import Model
+
+COMPUTING_ROUTES = [*compute.ROUTES]
+DESCRIBING_ROUTERS = [health.router]
+
+
+class Service(FastAPI):
+    """Its plug-ins must be loaded before it is made."""
+
+    def __init__(self, settings: Settings, models: Mapping[str, Model] | None = None) -> None:
+        super().__init__(
+            title="opserve",
+            version=opserve.__version__,
+            summary="Tensor operators and their gradients over HTTP.",
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+            exception_handlers=dict.fromkeys((OpError, HTTPException, RequestValidationError), _problem),
+        )
+        self.catalogue = Catalogue(settings, models or {})
+        for router in DESCRIBING_ROUTERS:
+            self.include_router(router)
+        self.gateway = Gateway(self.catalogue, COMPUTING_ROUTES, super().__call__)
+        self.entry: ASGIApp = self.gateway
+        if settings.cors_origins:
+            self.entry = CORSMiddleware(
+                self.gateway, settings.cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.entry(scope, receive, send)
+
+
+async def _problem(request: Request, error: Exception) -> Response:
+    path, extra = request.scope["path"], {}
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = OpError("invalid_request", f"{first['msg']}.", tuple(first["loc"]))
+    elif isinstance(error, HTTPException):
+        allowed = (error.headers or {}).get("Allow", "").replace(",", " ").split()
+        allowed += ["POST"] * any(compile_path(route.path)[0].fullmatch(path) for route in COMPUTING_ROUTES)
+        if allowed:
+            extra["allow"] = ", ".join(allowed)
+            error = HttpError(405, "method_not_allowed", f"This path takes {' or '.join(allowed)}.")
+        else:
+            error = HttpError(404, "unknown_path", f"There is nothing at {quoted(path)}. /docs lists the routes.")
+    headers, (body,), status = error_reply(error, path)
+    return Response(body, status, {name.decode(): value.decode() for name, value in headers} | extra)

@@ -1,0 +1,178 @@
+"""Bodies to Python objects, with large tensor data left where it lies and lists counted before they are built."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from app.errors import HttpError
+from ops.errors import LimitError
+from opserve.wire import Base64
+
+Body = bytes | memoryview
+Claim = Callable[[int], None]
+"""Told the bytes that the parsed objects may take, before they are built."""
+
+LIFTED_BYTES = 16_384
+BYTES_PER_ITEM = 128
+# Smaller bodies are parsed without a count or a claim. Their objects stay within some tens of megabytes.
+UNCOUNTED_BYTES = 1 << 19
+
+
+def _account(items: int, other_bytes: int, max_items: int, claim: Claim) -> None:
+    if items > max_items:
+        raise LimitError(
+            "item_limit",
+            f"The body's lists hold more than the limit of {max_items:,} items (OPSERVE_MAX_ITEMS). "
+            "Send large tensors as base64 or msgpack bytes.",
+        )
+    claim(items * BYTES_PER_ITEM + other_bytes)
+
+
+def _decode(decode: Callable[[Body], Any], body: Body, name: str) -> Any:
+    try:
+        return decode(body)
+    except RecursionError:
+        raise HttpError(400, "nested_too_deep", "The body is nested too deeply: no request needs 40 levels.") from None
+    except UnicodeDecodeError:
+        raise HttpError(400, "malformed_body", "The body holds text that is not UTF-8.") from None
+    except (msgspec.DecodeError, ValueError, OverflowError, TypeError) as error:
+        if str(error).startswith("Number out of range"):
+            raise HttpError(422, "invalid_value", "A number in the body is too large for float64.") from None
+        cause = str(error).removeprefix("JSON is malformed: ") if body else "it is empty"
+        raise HttpError(400, "malformed_body", f"The body is not valid {name}: {cause}.") from None
+
+
+# JSON
+
+_decode_json = msgspec.json.Decoder().decode
+_DATA_TEXT = re.compile(rb'"data"\s{0,8}:\s{0,8}"')
+_MARK = os.urandom(16).hex()
+_MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
+_TEXT_OR_ODD_NUMBER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)|(?<![eE])-0(?![.0-9eE])', re.DOTALL)
+
+
+def parse_json(body: bytes, max_items: int, claim: Claim) -> Any:
+    body = body.removeprefix(codecs.BOM_UTF8)
+    text, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else (body, {})
+    if len(body) > min(UNCOUNTED_BYTES, max_items):
+        _account(_count_json_items(text, max_items), len(body) + 4 * len(text), max_items, claim)
+    # Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0.
+    if _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text):
+        text = _TEXT_OR_ODD_NUMBER.sub(lambda match: match[1] or (b'"%b"' % match[2] if match[2] else b"-0.0"), text)
+    try:
+        message = _decode(_decode_json, text, "JSON")
+    except HttpError as error:
+        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            error.detail = "The body is UTF-16. JSON must be UTF-8."
+        elif body[:1] >= b"\x80":
+            error.detail = "The body is not UTF-8 JSON. If it is msgpack, send Content-Type: application/msgpack."
+        elif text is not body:
+            error.detail = re.sub(r" \(byte \d+\)", "", error.detail)  # The offset would count the rewritten text.
+        raise
+    if lifted:
+        _restore(message, lifted)
+    return message
+
+
+def _has_token(text: bytes, token: bytes) -> bool:
+    # Looking for one byte is many times faster, and number lists have no capitals.
+    return token[0] in text and token in text
+
+
+def _lift_base64(body: bytes) -> tuple[bytes, dict[str, Base64]]:
+    """The body with each long `data` string swapped for a mark, and what the marks stand for."""
+    pieces: list[bytes] = []
+    lifted: dict[str, Base64] = {}
+    copied = position = 0
+    for _ in range(10_000):
+        if (position := body.find(b'"', position)) < 0:
+            break
+        if (match := _DATA_TEXT.match(body, position)) is None:
+            position += 1
+            continue
+        start, end = match.end(), body.find(b'"', match.end())
+        position = max(start, end + 1)
+        if end - start > LIFTED_BYTES and body.find(b"\\", start, end) < 0:
+            mark = f"{_MARK}{len(lifted)}"
+            lifted[mark] = Base64(memoryview(body)[start:end])
+            pieces += (body[copied:start], mark.encode())
+            copied = end
+    return b"".join([*pieces, body[copied:]]) if lifted else body, lifted
+
+
+def _restore(message: Any, lifted: dict[str, Base64]) -> None:
+    pending = [(message, False)]
+    while pending:
+        item, in_attrs = pending.pop()
+        if type(item) is dict:
+            if type(data := item.get("data")) is str and data in lifted:
+                # Attributes become part of a cache's key, so they get text of their own.
+                item["data"] = str(lifted[data].text, "latin-1") if in_attrs else lifted[data]
+            pending += [(value, in_attrs or key == "attrs") for key, value in item.items()]
+        elif type(item) is list and dict in map(type, item):
+            pending += [(value, in_attrs) for value in item]
+
+
+def _count_json_items(text: bytes, max_items: int) -> int:
+    items, window = 0, 1 << 20
+    for start in range(0, len(text), window):
+        items += text.count(b",", start, start + window) + text.count(b"[", start, start + window)
+        if items > max_items:
+            break
+    return items
+
+
+# msgpack
+
+_decode_msgpack = msgspec.msgpack.Decoder().decode
+# One value, or the header of a list or map, of a length that its first byte tells.
+_TOKEN = (
+    rb"[\x00-\x9f\xc0\xc2\xc3\xe0-\xff]|[\xcb\xcf\xd3].{8}|[\xca\xce\xd2\xdd\xdf].{4}|[\xcd\xd1\xdc\xde].{2}|[\xcc\xd0].|"
+    + b"|".join(rb"\x%x.{%d}" % (0xA0 + length, length) for length in range(32))
+)
+_RUN = 1024
+_ONE_TOKEN = re.compile(_TOKEN, re.DOTALL)
+_RUN_OF_TOKENS = re.compile(rb"(?:%b){0,%d}" % (_TOKEN, _RUN), re.DOTALL)
+_LENGTH_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+_BYTES_TAGS = (0xC4, 0xC5, 0xC6)
+# A long string or bytes costs a round of the Python loop below, so it counts as this many items.
+_ITEMS_PER_ROUND = 16
+
+
+def parse_msgpack(body: Body, max_items: int, claim: Claim) -> Any:
+    if len(body) <= min(UNCOUNTED_BYTES, max_items):
+        return _decode(_decode_msgpack, body, "msgpack")
+    view = memoryview(body)
+    pieces: list[Body] = []
+    lifted: list[memoryview] = []
+    items = copied = position = 0
+    while position < len(view) and items <= max_items:
+        run = _RUN_OF_TOKENS.match(view, position)
+        assert run is not None
+        start, position = run.span()
+        if _ONE_TOKEN.match(view, position):
+            items += _RUN
+            continue
+        items += len(_ONE_TOKEN.findall(view, start, position))
+        if position == len(view):
+            break
+        if (tag := view[position]) not in _LENGTH_WIDTHS:
+            cause = f"it is cut off, or has an extension type, at byte {position}"
+            raise HttpError(400, "malformed_body", f"The body is not valid msgpack: {cause}.")
+        items += _ITEMS_PER_ROUND
+        start = position + 1 + _LENGTH_WIDTHS[tag]
+        end = start + int.from_bytes(view[position + 1 : start])
+        if tag in _BYTES_TAGS and end - start > LIFTED_BYTES and end <= len(view):
+            # An extension value takes the place of the bytes, and the decoder's hook hands back a view of them.
+            pieces += (view[copied:position], b"\xd6\x00" + len(lifted).to_bytes(4))
+            lifted.append(view[start:end])
+            copied = end
+        position = end
+    pieces.append(view[copied:])
+    _account(items, 5 * sum(map(len, pieces)), max_items, claim)
+    decoder = msgspec.msgpack.Decoder(ext_hook=lambda _, index: lifted[int.from_bytes(index)])
+    return _decode(decoder.decode, b"".join(pieces), "msgpack")

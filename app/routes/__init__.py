@@ -1,0 +1,1 @@
+"""The routes. Those that compute are `app.exchange.Route`s, and those that describe are FastAPI's."""

@@ -1,0 +1,123 @@
+"""The computing routes under /v1: each verb on an op, a graph or a model, in JSON or msgpack."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from app.errors import HttpError
+from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Writer, bytes_size, lists_size
+from app.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
+from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
+from app.reply import Reply
+from ops.errors import NotFoundError, quoted, suggestion
+from ops.graph.model import Model
+from ops.graph.plan import Plan
+from ops.registry import find
+from opserve.dtypes import NAMES, Array
+from opserve.packing import pack_json, pack_msgpack
+
+MSGPACK_TYPES = (b"application/msgpack", b"application/x-msgpack", b"application/vnd.msgpack")
+# Node's fetch sends text/plain, and `curl -d` the form type, unless told otherwise.
+JSON_TYPES = (b"application/json", b"", b"text/plain", b"text/json", b"application/x-www-form-urlencoded")
+
+
+@functools.lru_cache(maxsize=64)
+def _is_msgpack(content_type: bytes) -> bool:
+    media_type = content_type.partition(b";")[0].strip().lower()
+    if media_type not in MSGPACK_TYPES and media_type not in JSON_TYPES and not media_type.endswith(b"+json"):
+        detail = f"The media type {quoted(media_type.decode('latin-1'))} is neither application/json nor application/msgpack."
+        raise HttpError(415, "unsupported_media_type", detail)
+    return media_type in MSGPACK_TYPES
+
+
+def _sends_msgpack(headers: Headers) -> bool:
+    return _is_msgpack(headers.get(b"content-type", b""))
+
+
+@functools.lru_cache(maxsize=64)
+def _replies_in_msgpack(accept: bytes, sent_msgpack: bool) -> bool:
+    """The request's format, unless Accept prefers the other."""
+    weights = {False: 0.0, True: 0.0}
+    for offer in accept.lower().split(b","):
+        media_type, *parameters = (part.strip() for part in offer.split(b";"))
+        if media_type == b"application/json" or media_type in MSGPACK_TYPES:
+            written = next((part[2:] for part in parameters if part.startswith(b"q=")), b"1")
+            weights[media_type in MSGPACK_TYPES] = float(written) if written.replace(b".", b"", 1).isdigit() else 1.0
+    return sent_msgpack if weights[True] == weights[False] else weights[True] > weights[False]
+
+
+def answer_of(job: Job, plan: Plan, results: list[Array]) -> dict[str, Any]:
+    """The reply's message, with each tensor's data still an array."""
+    tensors: list[dict[str, Any]] = [
+        {"name": name, "dtype": NAMES[dtype], "shape": shape}
+        for name, (dtype, shape) in zip(plan.outputs + plan.gradients, plan.results)  # noqa: B905
+    ]
+    for tensor, result in zip(tensors, results):  # noqa: B905
+        tensor["data"] = result
+    answer: dict[str, Any] = {"outputs": tensors}
+    if job.question.differentiate:
+        answer = {"outputs": tensors[: len(plan.outputs)], "gradients": tensors[len(plan.outputs) :]}
+    if job.verb == "plan":
+        # Counts past int64 can only come from absurd shapes, and neither format holds them.
+        answer["cost"] = {name: min(count, 2**63 - 1) for name, count in plan.cost._asdict().items()}
+        answer |= {"memory": min(plan.memory, 2**63 - 1), "work": min(plan.work, 2**63 - 1)}
+    return answer
+
+
+class _Writer(NamedTuple):
+    msgpack: bool
+    as_lists: bool
+
+    def size(self, job: Job, plan: Plan) -> ReplySize:
+        return lists_size(plan.results) if self.as_lists else bytes_size(plan.results, not self.msgpack)
+
+    def write(self, job: Job, plan: Plan, results: list[Array]) -> Reply:
+        pack, media_type = (pack_msgpack, MSGPACK_TYPES[0]) if self.msgpack else (pack_json, JSON_TYPES[0])
+        return Reply([(b"content-type", media_type)], pack(answer_of(job, plan, results), self.as_lists))
+
+
+_WRITERS = {(msgpack, as_lists): _Writer(msgpack, as_lists) for msgpack in (False, True) for as_lists in (False, True)}
+
+
+def _endpoint(
+    catalogue: Catalogue, target: str, verb: Verb, job_of: Callable[[Any], Job], inline_bytes: int = UNCOUNTED_BYTES
+) -> Endpoint:
+    max_items = catalogue.settings.max_items
+
+    def read(headers: Headers, body: Body, claim: Claim) -> tuple[Job, Writer]:
+        msgpack = _sends_msgpack(headers)
+        job = job_of(parse_msgpack(body, max_items, claim) if msgpack else parse_json(bytes(body), max_items, claim))
+        if b"accept" in headers:
+            msgpack = _replies_in_msgpack(headers[b"accept"], msgpack)
+        return job, _WRITERS[msgpack, job.encoding == "list" and (job.explicit_encoding or not msgpack)]
+
+    return Endpoint(target, verb, read, _sends_msgpack, inline_bytes)
+
+
+def find_model(catalogue: Catalogue, name: str) -> Model:
+    if name not in catalogue.models:
+        hint = suggestion(name, catalogue.models) if catalogue.models else " The service was started without models."
+        raise NotFoundError("unknown_model", f"There is no model {quoted(name)}.{hint}")
+    return catalogue.models[name]
+
+
+def _op(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
+    op = find(name)
+    return _endpoint(catalogue, f"op:{op.name}", verb, functools.partial(op_job, op, verb))
+
+
+def _graph(verb: Verb, catalogue: Catalogue) -> Endpoint:
+    # Building a graph takes far longer for each byte than reading a tensor.
+    job_of = functools.partial(graph_job, verb, max_nodes=catalogue.settings.max_nodes)
+    return _endpoint(catalogue, "graph", verb, job_of, inline_bytes=32_768)
+
+
+def _model(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
+    return _endpoint(catalogue, f"model:{name}", verb, functools.partial(model_job, find_model(catalogue, name).graph, verb))
+
+
+ROUTES = [
+    Route(path if verb == "run" else f"{path}/{verb}", functools.partial(resolve, verb))
+    for path, resolve in (("/v1/ops/{name}", _op), ("/v1/graph", _graph), ("/v1/models/{name}", _model))
+    for verb in VERBS
+]

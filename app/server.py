@@ -1,0 +1,161 @@
+"""The processes: a supervisor that loads everything once, and the workers that it forks and replaces."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from types import FrameType
+
+import threadpoolctl
+import uvicorn
+
+from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
+from app.errors import logger
+from app.http.connection import Connection
+from app.main import Service
+from app.settings import Settings, available_cpus
+from ops.threads import set_thread_count
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_TICKS_BETWEEN_INSPECTIONS = 5
+
+
+class StartError(Exception):
+    """The service cannot start. The message says why."""
+
+
+class _Worker(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        settings = service.catalogue.settings
+        super().__init__(
+            uvicorn.Config(
+                service.entry,
+                http=Connection,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                # Longer than a proxy keeps an idle connection, so that the proxy is the one to close it.
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=int(settings.max_seconds + settings.stall_seconds) + 1,
+                headers=[("connection", "close")] if service.gateway.loading else None,
+            )
+        )
+        self._service = service
+        self._supervisor = os.getppid()
+        self._inspected = time.monotonic()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._service.gateway.draining = True
+        if sig == signal.SIGTERM and not self._service.gateway.loading:
+            self.config.timeout_lame_duck = self._service.catalogue.settings.drain_seconds  # type: ignore[assignment]
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_BETWEEN_INSPECTIONS == 0:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.inspect(now - self._inspected, self._service.catalogue.settings.stall_seconds)
+            self._inspected = now
+        return await super().on_tick(counter) or os.getppid() != self._supervisor
+
+
+def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:
+    # A stop signal waits until each process has its own handler for it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    if pid := os.fork():
+        return pid
+    try:
+        settings = service.catalogue.settings
+        set_thread_count(settings.threads or available_cpus())
+        keep_freed_memory(kept_bytes(settings))
+        service.gateway.metrics.take_slot(slot)
+        worker = _Worker(service)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, worker.handle_exit)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        worker.run([listener])
+    except BaseException:
+        logger.exception("A worker failed.")
+        os._exit(1)
+    os._exit(0)
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartError(f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}.") from None
+
+
+def _load(settings: Settings, listener: socket.socket) -> Service:
+    """The service with its models. While they load, a stand-in worker answers the health checks."""
+    if settings.models is None:
+        return Service(settings)
+    stand_in = Service(settings)
+    stand_in.gateway.loading = True
+    pid = _fork_worker(stand_in, listener, 0)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    try:
+        from ops.graph.onnx import load_models
+
+        return Service(settings, load_models(settings.models, settings.expose_internals))
+    finally:
+        os.kill(pid, signal.SIGTERM)
+        os.waitpid(pid, 0)
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT. Plug-ins must be loaded already. Raises StartError or ModelError."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    # Threads do not survive a fork, so the supervisor starts none of ours.
+    set_thread_count(1)
+    blas_threads = settings.threads or max(1, available_cpus() // settings.workers)
+    os.environ["OPENBLAS_NUM_THREADS"] = str(blas_threads)  # SciPy's own BLAS may be loaded later.
+    threadpoolctl.threadpool_limits(blas_threads)
+    listener = _listen(settings)
+    service = _load(settings, listener)
+    gc.collect()
+    gc.freeze()  # The collector then leaves the shared pages untouched.
+    release_freed_memory()
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    logger.info(
+        "opserve is serving on http://%s:%d (workers: %d, models: %d)",
+        *(host, listener.getsockname()[1], settings.workers, len(service.catalogue.models)),
+    )
+    _supervise(service, listener, settings.workers)
+
+
+def _supervise(service: Service, listener: socket.socket, count: int) -> None:
+    slots = {_fork_worker(service, listener, slot): slot for slot in range(count)}
+    stopping = False
+
+    def stop(number: int, _: FrameType | None) -> None:
+        nonlocal stopping
+        for pid in slots:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL if stopping and number == signal.SIGINT else number)
+        stopping = True
+        listener.close()
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    while slots:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        pid, status = os.wait()
+        if (slot := slots.pop(pid, None)) is None or stopping:
+            continue
+        logger.warning("Worker %d ended with status %d and is being replaced.", pid, os.waitstatus_to_exitcode(status))
+        time.sleep(0.1)  # A worker that dies at once must not make this a busy loop.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        if not stopping:
+            slots[_fork_worker(service, listener, slot)] = slot
