@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NotRequired, Required, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, FailFast, Field, TypeAdapter, ValidationError, with_config
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from ops.errors import OpError, quoted, suggestion
@@ -24,8 +24,8 @@ def _name_or_position(value: Any) -> Any:
 
 
 Name = Annotated[str, Field(max_length=1000)]
-Names = Annotated[list[Name], Field(max_length=MAX_NAMES), FailFast()]
-Slots = Annotated[list[Name | None], Field(max_length=MAX_NAMES), FailFast()]
+Names = Annotated[list[Name], Field(max_length=MAX_NAMES, fail_fast=True)]
+Slots = Annotated[list[Name | None], Field(max_length=MAX_NAMES, fail_fast=True)]
 
 
 @with_config(_STRICT)
@@ -49,7 +49,7 @@ class OpCall(Common, total=False):
 
 
 class GraphCall(Common, total=False):
-    nodes: Required[Annotated[list[Node], FailFast()]]
+    nodes: Required[Annotated[list[Node], Field(fail_fast=True)]]
     outputs: Required[Annotated[Names, Field(min_length=1)]]
 
 
@@ -59,7 +59,10 @@ class ModelCall(Common, total=False):
 
 @with_config(_STRICT)
 class Differentiation(TypedDict, total=False):
-    wrt: Annotated[list[Annotated[Any, BeforeValidator(_name_or_position)]], Field(max_length=MAX_NAMES), FailFast()] | None
+    wrt: (
+        Annotated[list[Annotated[Any, BeforeValidator(_name_or_position)]], Field(max_length=MAX_NAMES, fail_fast=True)]
+        | None
+    )
     output_grads: Any
     jacobian: bool | None
 
@@ -96,4 +99,6 @@ def validated(envelope: type, message: Any) -> Any:
     if error["type"] == "missing":
         raise OpError("missing_field", f"The field {quoted(loc[-1])} is missing.", loc)
     cause = error["msg"].removeprefix("Value error, ")
-    raise OpError("invalid_request", f"{quoted('.'.join(map(str, loc)))} is invalid: {cause[0].lower()}{cause[1:]}.", loc)
+    raise OpError(
+        "invalid_request", f"{quoted('.'.join(map(str, loc)))} is invalid: {cause[0].lower()}{cause[1:]}.", loc
+    )

@@ -1,4 +1,4 @@
-"""The three verbs on the three targets, free of any transport: an envelope becomes a job that can be planned and run."""
+"""The three verbs on the three targets, free of any transport: an envelope becomes a job to plan and run."""
 
 import marshal
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -101,7 +101,11 @@ def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
         names = ", ".join(map(quoted, graph.inputs))
         detail = f"The model takes {len(graph.inputs)} input(s), {names}, but got {len(given)}."
         raise OpError("arity", detail, ("inputs",))
-    keys = dict(zip(graph.inputs, range(len(given)), strict=True)) if type(given) is list else {name: name for name in given}
+    keys = (
+        dict(zip(graph.inputs, range(len(given)), strict=True))
+        if type(given) is list
+        else {name: name for name in given}
+    )
     return _job(verb, graph, fields, given, keys)
 
 
@@ -189,7 +193,9 @@ def _with_tensors(op: Op, attrs: dict[str, Any] | None, loc: Place) -> dict[str,
     for name, value in attrs.items():
         if value is not None and name in op.attrs and op.attrs[name].kind == "tensor":
             tensor = read_tensor(value, (*loc, name))
-            attrs[name] = tensor.typed(BOOL if tensor.boolean else FLOAT64) if isinstance(tensor, Numbers) else tensor.copy()
+            attrs[name] = (
+                tensor.typed(BOOL if tensor.boolean else FLOAT64) if isinstance(tensor, Numbers) else tensor.copy()
+            )
     return attrs
 
 

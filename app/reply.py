@@ -20,12 +20,16 @@ class Reply(NamedTuple):
         headers, chunks, status = self
         length = sum(map(len, chunks))
         await send(
-            {"type": "http.response.start", "status": status, "headers": [*headers, (b"content-length", b"%d" % length)]}
+            {
+                "type": "http.response.start",
+                "status": status,
+                "headers": [*headers, (b"content-length", b"%d" % length)],
+            }
         )
         if len(chunks) == 1 and length <= SLICE:
             await send({"type": "http.response.body", "body": chunks[0]})
             return length
-        for chunk in map(memoryview, chunks):
+        for chunk in [memoryview(chunk) for chunk in chunks]:
             for start in range(0, len(chunk), SLICE):
                 await send({"type": "http.response.body", "body": chunk[start : start + SLICE], "more_body": True})
         # This waits for the transport to drain, so the result's memory stays charged while the caller reads it.

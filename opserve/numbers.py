@@ -73,13 +73,17 @@ class Numbers:
         if str in self._kinds:
             flat = [NON_FINITE.get(item) if type(item) is str else item for item in flat]
             if None in flat:
-                complaint = 'is text. A float is a number, "NaN", "Infinity" or "-Infinity"; bytes need a dtype and shape'
+                complaint = (
+                    'is text. A float is a number, "NaN", "Infinity" or "-Infinity"; bytes need a dtype and shape'
+                )
                 raise self._error(flat.index(None), complaint)
         too_large = f"is too large for {NAMES[dtype]}"
         try:
             wide = np.fromiter(flat, FLOAT64, len(flat))
         except OverflowError:
-            raise self._error(next(k for k, x in enumerate(flat) if type(x) is int and abs(x) > 1e308), too_large) from None
+            raise self._error(
+                next(k for k, x in enumerate(flat) if type(x) is int and abs(x) > 1e308), too_large
+            ) from None
         with np.errstate(over="ignore", invalid="ignore"):
             array = cast(wide, dtype)
         if array is not wide and (infinite := np.isinf(array)).any() and (lost := infinite & np.isfinite(wide)).any():

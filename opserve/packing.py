@@ -62,7 +62,7 @@ def pack_json(message: Any, as_lists: bool = False) -> Chunks:
 @np.errstate(invalid="ignore")
 def _json_lists(array: Array) -> bytes:
     # Floats are written as float64, which every reader parses to exactly the value computed.
-    plain = np.require(array, FLOAT64 if array.dtype in FLOATS else array.dtype, "CA")
+    plain = np.require(array, FLOAT64 if array.dtype in FLOATS else array.dtype, ["C", "A"])
     if plain.dtype == FLOAT64 and not np.isfinite(plain).all():
         return orjson.dumps(nested_lists(plain))
     return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)

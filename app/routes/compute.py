@@ -25,7 +25,8 @@ JSON_TYPES = (b"application/json", b"", b"text/plain", b"text/json", b"applicati
 def _is_msgpack(content_type: bytes) -> bool:
     media_type = content_type.partition(b";")[0].strip().lower()
     if media_type not in MSGPACK_TYPES and media_type not in JSON_TYPES and not media_type.endswith(b"+json"):
-        detail = f"The media type {quoted(media_type.decode('latin-1'))} is neither application/json nor application/msgpack."
+        name = quoted(media_type.decode("latin-1"))
+        detail = f"The media type {name} is neither application/json nor application/msgpack."
         raise HttpError(415, "unsupported_media_type", detail)
     return media_type in MSGPACK_TYPES
 
@@ -113,7 +114,9 @@ def _graph(verb: Verb, catalogue: Catalogue) -> Endpoint:
 
 
 def _model(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
-    return _endpoint(catalogue, f"model:{name}", verb, functools.partial(model_job, find_model(catalogue, name).graph, verb))
+    return _endpoint(
+        catalogue, f"model:{name}", verb, functools.partial(model_job, find_model(catalogue, name).graph, verb)
+    )
 
 
 ROUTES = [
