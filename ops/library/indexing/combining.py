@@ -1,0 +1,81 @@
+"""Values combined into the places that they address, accurately however many meet in one."""
+
+import numpy as np
+
+from ops import Array, DType
+from ops.library.indexing.places import Places
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UNSIGNED
+
+# `ufunc.at` is fast only on vectors. It beats a sort while a position stands for no more than this many elements.
+_LANES = 4
+# With fewer values than places by this factor, sorting them costs less than widening every place.
+_SPARSE = 32
+
+
+def _accumulator(combine: np.ufunc, dtype: DType) -> DType:
+    return FLOAT64 if dtype == FLOAT32 and combine in (np.add, np.multiply) else dtype
+
+
+def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array, blank: bool = False) -> Array:
+    """Update and return a contiguous `target`. A `blank` one holds only the identity of `combine`."""
+    outer, count, inner = places.grid
+    grid, values = target.reshape(places.grid), places.aligned(values)
+    wide = _accumulator(combine, target.dtype)
+    if outer * inner <= _LANES and len(places.positions) * _SPARSE >= count:
+        for row, column in np.ndindex(outer, inner):
+            lane = grid[row, :, column].astype(wide, copy=False)
+            combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))
+            grid[row, :, column] = lane
+        return target
+    values = np.ascontiguousarray(values)  # Or `take` would copy all of them for each batch.
+    for positions, members in places.groups():
+        group = values.take(members, axis=1)
+        combined = group[:, 0] if len(members) == 1 else combine.reduce(group, axis=1, dtype=wide)
+        grid[:, positions] = combined if blank else combine(grid[:, positions], combined)
+    return target
+
+
+def mean_with(data: Array, places: Places, values: Array) -> Array:
+    """The mean of each element and the values that address it. It never overflows, and integers round down."""
+    grid, values = data.reshape(places.grid), places.aligned(values)
+    wide = FLOAT64 if data.dtype in FLOATS else np.dtype(np.uint64) if data.dtype in UNSIGNED else INT64
+    counts = np.bincount(places.positions, minlength=places.grid[1]).astype(wide)[:, None]
+    counts += 1
+
+    def total(own: Array, others: Array) -> Array:
+        return combine_into(np.ascontiguousarray(own), np.add, places, others)
+
+    if data.dtype in FLOATS:
+        mean = total(grid.astype(wide), values)
+        mean /= counts
+        if data.dtype == FLOAT64 and not np.isfinite(mean).all():
+            scale = 0.5 ** len(places.positions).bit_length()
+            np.copyto(mean, total(grid * scale, values * scale) / (counts * scale), where=~np.isfinite(mean))
+    else:
+        shares = counts[places.positions]
+        mean = total(grid // counts, values // shares)
+        mean += total(grid % counts, values % shares) // counts
+    return mean.reshape(data.shape)
+
+
+def products_of_others(places: Places, values: Array) -> Array:
+    """For each value, the product in float64 of the others that address its place. Nothing is divided."""
+    values = np.ascontiguousarray(places.aligned(values))
+    products = np.ones(values.shape, FLOAT64)
+    for _, members in places.groups():
+        if len(members) > 1:
+            group = values.take(members, axis=1)
+            others = np.ones(group.shape, FLOAT64)
+            np.cumprod(group[:, :-1], axis=1, dtype=FLOAT64, out=others[:, 1:])
+            others[:, -2::-1] *= np.cumprod(group[:, :0:-1], axis=1, dtype=FLOAT64)
+            products[:, members] = others
+    return products
+
+
+def survivors(places: Places) -> Array:
+    """Whether each position is the last of those equal to it."""
+    turns = np.arange(len(places.positions), dtype=np.min_scalar_type(len(places.positions)))
+    last = np.empty(places.grid[1], turns.dtype)
+    last[places.positions] = turns
+    survives: Array = last.take(places.positions) == turns
+    return survives

@@ -1,0 +1,191 @@
+"""Reading by index. The gradients add up whatever was read from one place."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op
+from ops.library.indexing.combining import combine_into
+from ops.library.indexing.places import (
+    Places,
+    checked_indices,
+    element_places,
+    elements_shape,
+    scatter_scratch,
+    scatter_work,
+    slice_places,
+    slices_shape,
+    tuple_places,
+    tuples_shape,
+)
+from ops.library.shape.arguments import checked_sizes
+from ops.spec import require_shape
+from opserve.dtypes import ALL
+
+PickedShape = Callable[..., Shape]
+
+# The cost of reading one element from a place that is not in the cache.
+_WORK_PER_READ = 1000
+
+
+def _gather_options(name: str, picked_shape: PickedShape) -> dict[str, Any]:
+    def shape(data: Spec, indices: Spec, **attrs: int) -> Shape:
+        return picked_shape(data.shape, indices, **attrs)
+
+    def gradient(call: Forward) -> Gradients:
+        return Node(f"{name}Gradient", GO(0), I(1), shape=call.inputs[0].shape)
+
+    return {
+        "types": {"T": ALL},
+        "onnx": True,
+        "moves_data": True,
+        "shape": shape,
+        "work": lambda data, indices: _WORK_PER_READ * indices.size,
+        "gradient": gradient,
+    }
+
+
+def _gradient_options(name: str, picked_shape: PickedShape) -> dict[str, Any]:
+    def gradient_shape(dy: Spec, indices: Spec, *, shape: Ints, **attrs: int) -> Shape:
+        require_shape(dy, picked_shape(checked_sizes(shape, "shape"), indices, **attrs), "dY")
+        return shape
+
+    return {
+        "shape": gradient_shape,
+        "flops": lambda dy, indices: dy.size,
+        "work": lambda dy, indices: scatter_work(indices, dy),
+        "scratch": lambda dy, indices, *, shape: scatter_scratch(min(math.prod(shape), 8 * dy.size), indices, dy),
+        "gradient_of": name,
+    }
+
+
+def _flattening_scratch(data: Spec, indices: Spec) -> int:
+    return data.nbytes + 40 * indices.size
+
+
+def _added_up(dy: Array, shape: Shape, places: Places) -> Array:
+    return combine_into(np.zeros(shape, dy.dtype), np.add, places, dy, blank=True)
+
+
+def indices_along(draw: Draw, shape: Shape, size: int) -> Array:
+    return draw.integers(shape, -size, size - 1).astype(draw.choice(np.int32, np.int64))
+
+
+def _gather_samples(draw: Draw) -> Sample:
+    data = draw.floats(draw.shape(1, 3))
+    axis = draw.axis(data.ndim)
+    size = data.shape[axis]
+    return Sample(data, indices_along(draw, draw.shape(0, 2) if size else (0,), size), axis=axis)
+
+
+@op(
+    "Gather(data, indices: Tind) -> output",
+    scratch=lambda data, indices: 32 * indices.size,
+    example=Sample([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [2, 0, 2]),
+    samples=_gather_samples,
+    large=lambda draw: Sample(draw.floats((8192, 256)), draw.integers((32, 128), 0, 8191)),
+    **_gather_options("Gather", slices_shape),
+)
+def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
+    """The slices of the data that the indices name along one axis, as in an embedding look-up.
+
+    data: The tensor to read.
+    indices: Positions along the axis, negative from its end. Their shape takes the place of that axis.
+    axis: The axis to index.
+    """
+    positions = checked_indices(indices, data.shape[axis])
+    if data.flags.c_contiguous and data.flags.aligned:
+        return data.take(positions, axis)
+    return data[(*[slice(None)] * (axis % data.ndim), positions)]  # `take` would first copy all of the data.
+
+
+@op("GatherGradient(dY, indices: Tind) -> dX", **_gradient_options("Gather", slices_shape))
+def gather_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) -> Array:
+    """Zeros, with each slice of dY added to the one that Gather read it from.
+
+    indices: As given to Gather.
+    shape: The shape of the data.
+    axis: As given to Gather.
+    """
+    return _added_up(dy, shape, slice_places(shape, indices, axis))
+
+
+def element_samples(draw: Draw) -> Sample:
+    data = draw.floats(draw.shape(1, 3, smallest=1))
+    axis = draw.axis(data.ndim)
+    shape = [draw.choice(size, draw.integer(1, size)) for size in data.shape]
+    shape[axis] = draw.size()
+    return Sample(data, indices_along(draw, tuple(shape), data.shape[axis]), axis=axis)
+
+
+@op(
+    "GatherElements(data, indices: Tind) -> output",
+    scratch=_flattening_scratch,
+    example=Sample([[1.0, 2.0], [3.0, 4.0]], [[0, 0], [1, 0]], axis=1),
+    samples=element_samples,
+    large=lambda draw: Sample(draw.floats((1024, 1024)), draw.integers((1024, 512), 0, 1023), axis=1),
+    **_gather_options("GatherElements", elements_shape),
+)
+def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
+    """One element of the data for each index: that in the index's own place, but moved along one axis.
+
+    data: The tensor to read.
+    indices: Positions along the axis, negative from its end, in a tensor of the data's rank.
+    axis: The axis to index.
+    """
+    return element_places(data.shape, indices, axis).picked(data).reshape(indices.shape)
+
+
+@op("GatherElementsGradient(dY, indices: Tind) -> dX", **_gradient_options("GatherElements", elements_shape))
+def gather_elements_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) -> Array:
+    """Zeros, with each element of dY added to the one that GatherElements read it from.
+
+    indices: As given to GatherElements.
+    shape: The shape of the data.
+    axis: As given to GatherElements.
+    """
+    return _added_up(dy, shape, element_places(shape, indices, axis))
+
+
+def index_tuples(draw: Draw, leading: Shape, sizes: Shape) -> Array:
+    bounds = np.array(sizes, np.int64)
+    return draw.rng.integers(-bounds, bounds, (*leading, len(sizes))).astype(draw.choice(np.int32, np.int64))
+
+
+def _gather_nd_samples(draw: Draw) -> Sample:
+    shape = draw.shape(1, smallest=1)
+    batch = draw.integer(0, len(shape) - 1)
+    sizes = shape[batch : draw.integer(batch + 1, len(shape))]
+    return Sample(draw.floats(shape), index_tuples(draw, shape[:batch] + draw.shape(0, 2), sizes), batch_dims=batch)
+
+
+@op(
+    "GatherND(data, indices: Tind) -> output",
+    scratch=_flattening_scratch,
+    example=Sample([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [1, 1]]),
+    samples=_gather_nd_samples,
+    large=lambda draw: Sample(draw.floats((128, 128, 64)), draw.integers((16384, 2), 0, 127)),
+    **_gather_options("GatherND", tuples_shape),
+)
+def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    """The elements or slices of the data that tuples of indices name.
+
+    data: The tensor to read.
+    indices: Tuples along the last axis, which index the data's leading axes after the batch axes.
+    batch_dims: The number of leading axes that data and indices share.
+    """
+    shape = indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1] :]
+    return tuple_places(data.shape, indices, batch_dims).picked(data).reshape(shape)
+
+
+@op("GatherNDGradient(dY, indices: Tind) -> dX", **_gradient_options("GatherND", tuples_shape))
+def gather_nd_gradient(dy: Array, indices: Array, *, shape: Ints, batch_dims: int = 0) -> Array:
+    """Zeros, with each part of dY added to the one that GatherND read it from.
+
+    indices: As given to GatherND.
+    shape: The shape of the data.
+    batch_dims: As given to GatherND.
+    """
+    return _added_up(dy, shape, tuple_places(shape, indices, batch_dims))

@@ -1,0 +1,157 @@
+"""Every kind of index brought to one form: positions along the middle axis of a tensor seen with three."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ops import Array, Shape, Spec, checkpoint, require
+from ops.library.shape.arguments import with_size
+from ops.spec import checked_axis
+
+# Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
+_BATCH = 65_536
+
+
+class Places(NamedTuple):
+    grid: tuple[int, int, int]
+    """The shape under which the indexed tensor is seen."""
+    positions: Array
+    """A vector of checked positions, counted from the front."""
+
+    def picked(self, data: Array) -> Array:
+        return data.reshape(self.grid).take(self.positions, axis=1)
+
+    def aligned(self, values: Array) -> Array:
+        """A tensor that has a value for each picked element, with the same three axes."""
+        return values.reshape(self.grid[0], len(self.positions), self.grid[2])
+
+    def groups(self) -> Iterator[tuple[Array, Array]]:
+        """Batches of distinct positions that occur equally often, and in columns where each of them occurs.
+
+        n positions have at most √(2n) different counts, so the batches are few whatever the indices.
+        """
+        if not self.positions.size:
+            return
+        order = np.argsort(self.positions)
+        starts, counts = _runs(self.positions[order])
+        by_count = np.argsort(counts)
+        starts, counts = starts[by_count], counts[by_count]
+        for first, length in zip(*_runs(counts), strict=True):
+            count = int(counts[first])
+            step = max(_BATCH // (count * self.grid[0] * self.grid[2]), 1)
+            for offset in range(first, first + length, step):
+                checkpoint()
+                members = order[starts[offset : min(offset + step, first + length)] + np.arange(count)[:, None]]
+                yield self.positions[members[0]], members
+
+
+def _runs(ordered: Array) -> tuple[Array, Array]:
+    """The start and length of each run of equal values."""
+    edges = np.flatnonzero(np.concatenate(([True], ordered[1:] != ordered[:-1], [True])))
+    return edges[:-1], edges[1:] - edges[:-1]
+
+
+def _require_in_range(condition: object, size: int) -> None:
+    accepted = f"indices from {-size} to {size - 1}" if size else "an axis that is not empty"
+    require(condition, "indices", f"needs {accepted}, but an index is out of range.", "index_out_of_range")
+
+
+def checked_indices(indices: Array, size: int) -> Array:
+    """Indices along an axis of `size`, as int64 and counted from the front."""
+    indices = indices.astype(np.int64, copy=False)
+    # Seen as unsigned, a negative index is huge, so one pass clears the usual case.
+    if not indices.size or indices.view(np.uint64).max() < size:
+        return indices
+    _require_in_range(indices.min() >= -size and indices.max() < size, size)
+    return np.asarray(indices + size * (indices < 0))
+
+
+def slices_shape(shape: Shape, indices: Spec, axis: int) -> Shape:
+    """The shape of what Gather's indices pick."""
+    axis = checked_axis(axis, len(shape))
+    _require_in_range(shape[axis] or not indices.size, 0)
+    return with_size(shape, axis, *indices.shape)
+
+
+def slice_places(shape: Shape, indices: Array, axis: int) -> Places:
+    axis %= len(shape)
+    grid = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+    return Places(grid, checked_indices(indices, shape[axis]).ravel())
+
+
+def elements_shape(shape: Shape, indices: Spec, axis: int) -> Shape:
+    """The shape of what the indices of GatherElements or ScatterElements pick."""
+    axis = checked_axis(axis, len(shape))
+    require(
+        indices.ndim == len(shape) and all(indices.shape[k] <= size for k, size in enumerate(shape) if k != axis),
+        "indices",
+        f"needs indices to have the rank of the data and, but for axis {axis}, to fit within its shape {list(shape)}. "
+        f"It has the shape {list(indices.shape)}.",
+    )
+    _require_in_range(shape[axis] or not indices.size, 0)
+    return indices.shape
+
+
+def element_places(shape: Shape, indices: Array, axis: int) -> Places:
+    axis %= len(shape)
+    positions = checked_indices(indices, shape[axis])
+    if indices.size and len(shape) > 1:
+        offsets = np.zeros((), np.int64)
+        for k, size in enumerate(indices.shape):
+            offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
+        if (stride := math.prod(shape[axis + 1 :])) == 1:
+            positions = positions + offsets
+        else:
+            positions = positions * stride
+            positions += offsets
+    return Places((1, math.prod(shape), 1), positions.ravel())
+
+
+def tuples_shape(shape: Shape, indices: Spec, batch_dims: int = 0, shortest: int = 1) -> Shape:
+    """The shape of what the indices of GatherND or ScatterND pick."""
+    require(shape, "data", "needs data to have at least one axis.")
+    require(indices.shape, "indices", "needs indices to have at least one axis.")
+    most = min(len(shape), indices.ndim) - 1
+    require(0 <= batch_dims <= most, "batch_dims", f"needs batch_dims to be from 0 to {most}.")
+    batches, length = shape[:batch_dims], indices.shape[-1]
+    require(
+        indices.shape[:batch_dims] == batches,
+        "indices",
+        f"needs indices to start with the batch axes {list(batches)}, but it has the shape {list(indices.shape)}.",
+    )
+    require(
+        shortest <= length <= len(shape) - batch_dims,
+        "indices",
+        f"needs the last axis of indices to have a size from {shortest} to {len(shape) - batch_dims}, not {length}.",
+    )
+    _require_in_range(all(shape[batch_dims : batch_dims + length]) or not indices.size, 0)
+    return indices.shape[:-1] + shape[batch_dims + length :]
+
+
+def tuple_places(shape: Shape, indices: Array, batch_dims: int = 0) -> Places:
+    end = batch_dims + indices.shape[-1]
+    positions = np.empty(indices.shape[:-1], np.int64)
+    if positions.size:
+        by_batch = positions.reshape(math.prod(shape[:batch_dims]), -1)
+        by_batch[...] = np.arange(len(by_batch))[:, None]
+    for component, size in enumerate(shape[batch_dims:end]):
+        positions *= size
+        positions += checked_indices(indices[..., component], size)
+    return Places((1, math.prod(shape[:end]), math.prod(shape[end:])), positions.ravel())
+
+
+def _entries(indices: Spec) -> int:
+    """Tuples of no indices still address something, so they count as one each."""
+    return max(indices.size, math.prod(indices.shape[:-1]))
+
+
+def scatter_work(indices: Spec, values: Spec) -> int:
+    """A sort of the indices, and a write to a random place for each value."""
+    return 10_000 * _entries(indices) + 1000 * values.size
+
+
+def scatter_scratch(size: int, indices: Spec, values: Spec) -> int:
+    """The arrays of a sort, and wide copies of the values and of the `size` elements that they go to."""
+    return 96 * _entries(indices) + 32 * values.size + 32 * size

@@ -1,0 +1,224 @@
+"""Writing by index."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op, require
+from ops.gradient import Expression
+from ops.library.indexing.combining import combine_into, mean_with, products_of_others, survivors
+from ops.library.indexing.gathering import element_samples, index_tuples
+from ops.library.indexing.places import (
+    Places,
+    element_places,
+    elements_shape,
+    scatter_scratch,
+    scatter_work,
+    tuple_places,
+    tuples_shape,
+)
+from ops.spec import require_shape
+from opserve.dtypes import ALL, BOOL
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+UpdatesShape = Callable[..., Shape]
+
+_COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _scatter(data: Array, places: Places, updates: Array, reduction: Reduction) -> Array:
+    if reduction == "mean":
+        return mean_with(data, places, updates)
+    result = data.copy()
+    if reduction != "none":
+        return combine_into(result, _COMBINE[reduction], places, updates)
+    # With a position for each element, a plain vector takes NumPy's fast path.
+    rows = (-1,) if places.grid[2] == 1 else (-1, places.grid[2])
+    result.reshape(rows)[places.positions] = updates.reshape(rows)
+    return result
+
+
+def _updates_gradient(dy: Array, places: Places, data: Array | None, updates: Array | None) -> Array:
+    gradient = places.picked(dy)
+    if data is None or updates is None:
+        gradient[:, np.flatnonzero(~survivors(places))] = 0
+        return gradient
+    products = products_of_others(places, updates)
+    products *= places.picked(data)
+    products *= gradient
+    return products
+
+
+def _gradient(call: Forward, name: str, gather: Callable[[Expression], Node]) -> Gradients:
+    reduction, updates = call.attrs["reduction"], call.inputs[2]
+
+    def scatter(data: Expression, values: Expression, reduction: str = reduction) -> Node:
+        return Node(name, data, I(1), values, **{**call.attrs, "reduction": reduction})
+
+    zeros = np.broadcast_to(np.zeros((), updates.dtype), updates.shape)
+    if reduction == "add":
+        return [GO(0), None, gather(GO(0))]
+    if reduction == "none":
+        return [scatter(GO(0), zeros), None, Node(f"{name}Gradient", GO(0), I(1))]
+    if reduction == "mul":
+        return [scatter(GO(0), I(2)), None, Node(f"{name}Gradient", GO(0), I(1), I(0), I(2))]
+    if reduction == "mean":
+        share = scatter(GO(0), zeros)
+        return [share, None, gather(share)]
+    extreme = gather(O(0))
+    ties = scatter(Node("ExtremeGradient", O(0), 1, I(0)), Node("ExtremeGradient", extreme, 1, I(2)), "add")
+    share = Node("Div", GO(0), ties)
+    return [Node("ExtremeGradient", O(0), share, I(0)), None, Node("ExtremeGradient", extreme, gather(share), I(2))]
+
+
+def _scatter_options(updates_shape: UpdatesShape) -> dict[str, Any]:
+    def shape(data: Spec, indices: Spec, updates: Spec, *, reduction: str, **attrs: int) -> Shape:
+        require_shape(updates, updates_shape(data.shape, indices, **attrs), "updates")
+        require(reduction != "mean" or data.dtype != BOOL, "reduction", "cannot take the mean of booleans.")
+        return data.shape
+
+    def scratch(data: Spec, indices: Spec, updates: Spec, *, reduction: str) -> int:
+        return scatter_scratch(data.size if reduction == "mean" else min(data.size, 8 * updates.size), indices, updates)
+
+    return {
+        "types": {"T": ALL},
+        "onnx": True,
+        "shape": shape,
+        "flops": lambda data, indices, updates, *, reduction: 0 if reduction == "none" else updates.size,
+        "work": lambda data, indices, updates: scatter_work(indices, updates) + 256 * data.size,
+        "scratch": scratch,
+    }
+
+
+def _gradient_options(name: str, updates_shape: UpdatesShape) -> dict[str, Any]:
+    def shape(dy: Spec, indices: Spec, data: Spec | None, updates: Spec | None, **attrs: int) -> Shape:
+        picked = updates_shape(dy.shape, indices, **attrs)
+        together = (data is None) == (updates is None)
+        require(together, "updates", "needs both data and updates, or neither.", "missing_input")
+        if data and updates:
+            require_shape(data, dy.shape, "data")
+            require_shape(updates, picked, "updates")
+        return picked
+
+    def picked(dy: Spec, indices: Spec, **attrs: int) -> tuple[Spec, Spec]:
+        return indices, Spec(dy.dtype, updates_shape(dy.shape, indices, **attrs))
+
+    return {
+        "shape": shape,
+        "work": lambda dy, indices, *_, **attrs: 2 * scatter_work(*picked(dy, indices, **attrs)),
+        "scratch": lambda dy, indices, *_, **attrs: scatter_scratch(dy.size // 4, *picked(dy, indices, **attrs)),
+        "gradient_of": name,
+    }
+
+
+_SCATTER_DOCS = """
+data: The tensor to start from.
+updates: The values to write.
+reduction: How an element and all its updates combine. With none the last update wins. Ties of max and min share the
+    gradient, and the mean of integers rounds down.
+"""
+_GRADIENT_DOC = """The gradient of {0}'s updates: for the reduction mul if data and updates are given, or else for none.
+
+indices: As given to {0}.
+data: As given to {0}.
+updates: As given to {0}.
+dupdates: The gradient with respect to the updates.
+"""
+
+
+def _reduction(draw: Draw) -> str:
+    return draw.choice("none", "mean", *_COMBINE)
+
+
+def _element_samples(draw: Draw) -> Sample:
+    read = element_samples(draw)
+    return Sample(*read.inputs, draw.floats(read.inputs[1].shape), reduction=_reduction(draw), **read.attrs)
+
+
+def _elements_gradient(call: Forward) -> Gradients:
+    return _gradient(call, "ScatterElements", lambda x: Node("GatherElements", x, I(1), axis=call.attrs["axis"]))
+
+
+def _large_elements(draw: Draw) -> Sample:
+    distinct = draw.rng.permuted(np.tile(np.arange(1024), (1024, 1)), axis=1)[:, :512]
+    return Sample(draw.floats((1024, 1024)), distinct.copy(), draw.floats((1024, 512)), axis=1)
+
+
+@op(
+    "ScatterElements(data, indices: Tind, updates) -> output",
+    doc="""The data with single elements updated: for each index, that in its own place but moved along one axis.
+
+indices: Positions along the axis, negative from its end, in a tensor of the data's rank and the updates' shape.
+axis: The axis to index."""
+    + _SCATTER_DOCS,
+    gradient=_elements_gradient,
+    example=Sample([1.0, 2.0, 3.0, 4.0], [3, 0], [40.0, 10.0]),
+    samples=_element_samples,
+    large=_large_elements,
+    **_scatter_options(elements_shape),
+)
+def scatter_elements(
+    data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    return _scatter(data, element_places(data.shape, indices, axis), updates, reduction)
+
+
+@op(
+    "ScatterElementsGradient(dY, indices: Tind, data?, updates?) -> dupdates",
+    doc=_GRADIENT_DOC.format("ScatterElements") + "axis: As given to ScatterElements.",
+    **_gradient_options("ScatterElements", elements_shape),
+)
+def scatter_elements_gradient(
+    dy: Array, indices: Array, data: Array | None, updates: Array | None, *, axis: int = 0
+) -> Array:
+    return _updates_gradient(dy, element_places(dy.shape, indices, axis), data, updates).reshape(indices.shape)
+
+
+def _tuple_updates_shape(shape: Shape, indices: Spec) -> Shape:
+    return tuples_shape(shape, indices, shortest=0)
+
+
+def _tuple_samples(draw: Draw) -> Sample:
+    shape, leading = draw.shape(1, 3, smallest=1), draw.shape(0, 2)
+    length = draw.choice(draw.integer(0, len(shape)), draw.integer(1, len(shape)))
+    indices, updates = index_tuples(draw, leading, shape[:length]), draw.floats(leading + shape[length:])
+    return Sample(draw.floats(shape), indices, updates, reduction=_reduction(draw))
+
+
+def _tuples_gradient(call: Forward) -> Gradients:
+    _, indices, updates = call.inputs
+    if indices.shape[-1]:
+        return _gradient(call, "ScatterND", lambda x: Node("GatherND", x, I(1)))
+    return _gradient(call, "ScatterND", lambda x: Node("Expand", x, updates.shape))
+
+
+def _large_tuples(draw: Draw) -> Sample:
+    distinct = np.stack(np.divmod(draw.rng.permutation(16384)[:8192], 128), axis=-1)
+    return Sample(draw.floats((128, 128, 64)), distinct, draw.floats((8192, 64)))
+
+
+@op(
+    "ScatterND(data, indices: Tind, updates) -> output",
+    doc="""The data with the elements or slices updated that tuples of indices name.
+
+indices: Tuples along the last axis, which index the data's leading axes."""
+    + _SCATTER_DOCS,
+    gradient=_tuples_gradient,
+    example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1]], [[30.0, 40.0]]),
+    samples=_tuple_samples,
+    large=_large_tuples,
+    **_scatter_options(_tuple_updates_shape),
+)
+def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    return _scatter(data, tuple_places(data.shape, indices), updates, reduction)
+
+
+@op(
+    "ScatterNDGradient(dY, indices: Tind, data?, updates?) -> dupdates",
+    doc=_GRADIENT_DOC.format("ScatterND"),
+    **_gradient_options("ScatterND", _tuple_updates_shape),
+)
+def scatter_nd_gradient(dy: Array, indices: Array, data: Array | None, updates: Array | None) -> Array:
+    shape = indices.shape[:-1] + dy.shape[indices.shape[-1] :]
+    return _updates_gradient(dy, tuple_places(dy.shape, indices), data, updates).reshape(shape)
