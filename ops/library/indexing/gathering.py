@@ -98,7 +98,8 @@ def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     positions = checked_indices(indices, data.shape[axis])
     if data.flags.c_contiguous and data.flags.aligned:
         return data.take(positions, axis)
-    return data[(*[slice(None)] * (axis % data.ndim), positions)]  # `take` would first copy all of the data.
+    index: tuple[slice | Array, ...] = (*[slice(None)] * (axis % data.ndim), positions)
+    return np.asarray(data[index])  # `take` would first copy all of the data.
 
 
 @op("GatherGradient(dY, indices: Tind) -> dX", **_gradient_options("Gather", slices_shape))
