@@ -1,8 +1,5 @@
 """The `opserve` command."""
 
+from app.cli.commands import main
 
-def main() -> None:
-    from app.server import serve
-    from app.settings import Settings
-
-    serve(Settings())
+__all__ = ["main"]
