@@ -1,0 +1,113 @@
+"""MatMul, with a gradient op for each operand."""
+
+import math
+from typing import NamedTuple
+
+from ops import GO, Array, Draw, DType, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_work
+from ops.spec import broadcast_shape, require_shape
+from opserve.dtypes import FLOATS, WIDE_INTEGERS
+
+
+class Product(NamedTuple):
+    """The shapes of a product with any vector made a matrix, and the shape that the caller sees."""
+
+    a: Shape
+    b: Shape
+    y: Shape
+    result: Shape
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y) * self.a[-1]
+
+    def work(self, dtype: DType) -> int:
+        if math.prod(self.b[:-2]) == 1:
+            return product_work(dtype, 1, math.prod(self.a[:-1]), *self.b[-2:])
+        return product_work(dtype, math.prod(self.y[:-2]), self.a[-2], *self.b[-2:])
+
+
+def product_of(a: Shape, b: Shape) -> Product:
+    require(a, "A", "needs A to have at least one axis.")
+    require(b, "B", "needs B to have at least one axis.")
+    left, right = a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
+    if left[-1] != right[-2]:
+        require(False, "B", f"cannot multiply the shapes {list(a)} and {list(b)}: {left[-1]} is not {right[-2]}.")
+    batch = broadcast_shape(left[:-2], right[:-2], "B")
+    return Product(left, right, (*batch, left[-2], right[-1]), batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+
+
+def _samples(draw: Draw) -> Sample:
+    batch, depth = draw.shape(0, 2), draw.size()
+    a, b = (*draw.broadcastable(batch), draw.size(), depth), (*draw.broadcastable(batch), depth, draw.size())
+    return Sample(draw.floats(draw.choice(a, a, a, (depth,))), draw.floats(draw.choice(b, b, b[-2:], (depth,))))
+
+
+def _gradient(forward: Forward) -> Gradients:
+    a, b = forward.inputs
+    return [Node("MatMulGradientA", GO(0), I(1), shape=a.shape), Node("MatMulGradientB", I(0), GO(0), shape=b.shape)]
+
+
+@op(
+    "MatMul(A, B) -> Y",
+    types={"T": FLOATS | WIDE_INTEGERS},
+    onnx=True,
+    shape=lambda a, b: product_of(a.shape, b.shape).result,
+    flops=lambda a, b: product_of(a.shape, b.shape).flops,
+    work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
+    scratch=lambda a, b: a.nbytes + b.nbytes,
+    gradient=_gradient,
+    example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1.0], [10.0]]),
+    samples=_samples,
+    large=lambda draw: Sample(draw.floats((2, 256, 384)), draw.floats((384, 1536))),
+)
+def matmul(a: Array, b: Array) -> Array:
+    """The matrix product over the last two axes. The axes before them broadcast.
+
+    A: Matrices of shape [..., M, K], or a vector of length K.
+    B: Matrices of shape [..., K, N], or a vector of length K.
+    Y: The products, of shape [..., M, N], without the M or N that a vector lacks.
+    """
+    product = product_of(a.shape, b.shape)
+    return multiply(a.reshape(product.a), b.reshape(product.b)).reshape(product.result)
+
+
+def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
+    require(min((*a, *b), default=0) >= 0, "shape", "needs a shape without negative sizes.")
+    product = product_of(a, b)
+    require_shape(dy, product.result, "dY")
+    return product
+
+
+@op(
+    "MatMulGradientA(dY, B) -> dA",
+    shape=lambda dy, b, *, shape: _checked(shape, b.shape, dy) and shape,
+    flops=lambda dy, b, *, shape: product_of(shape, b.shape).flops,
+    work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
+    scratch=lambda dy, b: dy.nbytes + b.nbytes,
+    gradient_of="MatMul",
+)
+def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
+    """dY · Bᵀ, summed over the axes along which A was broadcast.
+
+    shape: The shape of A.
+    """
+    product = product_of(shape, b.shape)
+    return multiply_into_shape(dy.reshape(product.y), b.reshape(product.b).mT, product.a).reshape(shape)
+
+
+@op(
+    "MatMulGradientB(A, dY) -> dB",
+    shape=lambda a, dy, *, shape: _checked(a.shape, shape, dy) and shape,
+    flops=lambda a, dy, *, shape: product_of(a.shape, shape).flops,
+    work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
+    scratch=lambda a, dy: a.nbytes + dy.nbytes,
+    gradient_of="MatMul",
+)
+def matmul_gradient_b(a: Array, dy: Array, *, shape: Ints) -> Array:
+    """Aᵀ · dY, summed over the axes along which B was broadcast.
+
+    shape: The shape of B.
+    """
+    product = product_of(a.shape, shape)
+    return multiply_into_shape(a.reshape(product.a).mT, dy.reshape(product.y), product.b).reshape(shape)

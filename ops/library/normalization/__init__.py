@@ -1,0 +1,1 @@
+"""Ops that rescale a tensor by its own statistics."""

@@ -1,0 +1,1 @@
+"""Ops that sum, scan or rank along axes."""

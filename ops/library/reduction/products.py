@@ -1,0 +1,85 @@
+"""ReduceProd. It multiplies in pairs, which vectorises and gives a gradient that needs no division."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ops import Array
+from ops.library.reduction.declaring import reduction, reduction_gradient
+from ops.summation import Axes, kept_shape, term_count
+
+Multiply = Callable[..., Array]
+
+# A float with an exponent that cannot run out.
+_UNBOUNDED = np.dtype([("fraction", np.float64), ("exponent", np.int64)])
+
+
+def _unbounded(x: Array) -> Array:
+    result = np.empty(x.shape, _UNBOUNDED)
+    result["fraction"], result["exponent"] = np.frexp(x)
+    return result
+
+
+def _multiply_unbounded(a: Array, b: Array, out: Array) -> Array:
+    out["fraction"], carry = np.frexp(a["fraction"] * b["fraction"])
+    out["exponent"] = a["exponent"] + b["exponent"] + carry
+    return out
+
+
+def _in_range(compute: Callable[..., Array], *arrays: Array) -> Array:
+    """`compute(multiply, *arrays)`, done again without bounds if a partial product leaves the dtype's range."""
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return compute(np.multiply, *arrays)
+    except FloatingPointError:
+        result = compute(_multiply_unbounded, *map(_unbounded, arrays))
+        return np.asarray(np.ldexp(result["fraction"], result["exponent"].clip(-9999, 9999).astype(np.int32)))
+
+
+def _paired(multiply: Multiply, factors: Array) -> Array:
+    """The first half of the factors times the second half, followed by any odd one."""
+    half, odd = divmod(len(factors), 2)
+    pairs = np.empty_like(factors[: half + odd])
+    multiply(factors[:half], factors[half : 2 * half], out=pairs[:half])
+    pairs[half:] = factors[2 * half :]
+    return pairs
+
+
+def _product(multiply: Multiply, factors: Array) -> Array:
+    while len(factors) > 1:
+        factors = _paired(multiply, factors)
+    return factors
+
+
+def _times_the_others(multiply: Multiply, factors: Array, seed: Array) -> Array:
+    """For each factor, `seed` times all the other factors."""
+    if len(factors) == 1:
+        return seed
+    half = len(factors) // 2
+    outside = _times_the_others(multiply, _paired(multiply, factors), seed)
+    result = np.empty_like(factors)
+    multiply(outside[:half], factors[half : 2 * half], out=result[:half])
+    multiply(outside[:half], factors[:half], out=result[half : 2 * half])
+    result[2 * half :] = outside[half:]
+    return result
+
+
+def _factors_first(x: Array, axes: Axes) -> Array:
+    moved = np.moveaxis(x, axes, range(len(axes)))
+    return moved.reshape(term_count(x.shape, axes), *moved.shape[len(axes) :])
+
+
+@reduction("ReduceProd", reads="X", work=2048, scratch=12, domain=(0.5, 1.6))
+def reduce_prod(x: Array, axes: Axes) -> Array:
+    """The product along axes, which overflows or underflows only where the result does."""
+    if not x.size:
+        return np.ones(kept_shape(x.shape, axes), x.dtype)
+    return _in_range(_product, _factors_first(x, tuple(sorted(axes))))
+
+
+@reduction_gradient("ReduceProd", reads="X", work=4096, scratch=18)
+def reduce_prod_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """dY times the product of the other elements along the reduced axes, which is right even if some are 0."""
+    axes = tuple(sorted(axes))
+    dx = _in_range(_times_the_others, _factors_first(x, axes), _factors_first(dy, axes))
+    return np.moveaxis(dx.reshape(*[x.shape[axis] for axis in axes], *dx.shape[1:]), range(len(axes)), axes)

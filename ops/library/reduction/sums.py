@@ -1,0 +1,129 @@
+"""Reductions that add."""
+
+import numpy as np
+
+from ops import Array, Shape
+from ops.library.reduction.declaring import reduction, reduction_gradient
+from ops.library.reduction.exponentials import log_sum_exp, softmax_over
+from ops.library.reduction.norms import measure, rescaled
+from ops.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
+from opserve.dtypes import FLOATS, UNSIGNED
+
+
+@reduction("ReduceSum", reads="", work=128, scratch=3)
+def reduce_sum(x: Array, axes: Axes) -> Array:
+    """The sum along axes, which stays accurate however long they are."""
+    return accurate_sum(x, axes)
+
+
+@reduction_gradient("ReduceSum", reads="", scratch=1)
+def reduce_sum_gradient(shape: Shape, dy: Array, axes: Axes) -> Array:
+    """dY repeated along the reduced axes."""
+    return np.broadcast_to(dy.copy(), shape)
+
+
+@reduction("ReduceMean", reads="")
+def reduce_mean(x: Array, axes: Axes) -> Array:
+    """The mean along axes.
+
+    The sum behind it cannot overflow. An integer mean is rounded towards 0. The mean of nothing is NaN, or 0 for
+    integers.
+    """
+    if x.dtype in FLOATS:
+        return wide_mean(x, axes)
+    if not (count := term_count(x.shape, axes)):
+        return np.zeros(kept_shape(x.shape, axes), x.dtype)
+    quotients, remainders = np.divmod(x, count, dtype=np.uint64 if x.dtype in UNSIGNED else np.int64)
+    carried, left = np.divmod(accurate_sum(remainders, axes), count)
+    floor = accurate_sum(quotients, axes) + carried
+    return np.asarray(floor + ((floor < 0) & (left > 0)))
+
+
+@reduction_gradient("ReduceMean", reads="", scratch=1)
+def reduce_mean_gradient(shape: Shape, dy: Array, axes: Axes) -> Array:
+    """dY over the number of terms, repeated along the reduced axes."""
+    return np.broadcast_to(dy / term_count(shape, axes), shape)
+
+
+@reduction("ReduceSumSquare", reads="X", flops=2)
+def reduce_sum_square(x: Array, axes: Axes) -> Array:
+    """The sum of squares along axes."""
+    return wide_sum(x, axes, x) if x.dtype in FLOATS else accurate_sum(x * x, axes)
+
+
+@reduction_gradient("ReduceSumSquare", reads="X", scratch=1)
+def reduce_sum_square_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """2 · X · dY."""
+    doubled = 2 * dy
+    return np.asarray(x * doubled if np.isfinite(doubled).all() else x * dy * 2)
+
+
+@reduction("ReduceL1", reads="X", flops=2)
+def reduce_l1(x: Array, axes: Axes) -> Array:
+    """The sum of magnitudes along axes."""
+    return accurate_sum(np.abs(x), axes)
+
+
+@reduction_gradient("ReduceL1", reads="X", scratch=1)
+def reduce_l1_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """dY · sign X, which is 0 where X is."""
+    dx: Array = np.sign(x)
+    dx *= dy
+    return dx
+
+
+@reduction("ReduceL2", reads="X", flops=2, scratch=8)
+def reduce_l2(x: Array, axes: Axes) -> Array:
+    """The Euclidean norm along axes.
+
+    It is right even where the squares overflow or underflow. An integer norm is rounded down.
+    """
+    _, norm, unit = measure(x if x.dtype in FLOATS else x.astype(np.float64), axes, 2)
+    return norm * unit if x.dtype in FLOATS else norm.astype(np.uint64)
+
+
+@reduction_gradient("ReduceL2", reads="X")
+def reduce_l2_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """dY · X / ‖X‖, and 0 where the norm is."""
+    values, norm, _ = measure(x, axes, 2)
+    norm[norm == 0] = 1
+    dx: Array = values / norm.astype(x.dtype)
+    dx *= dy
+    return dx
+
+
+def _sum_in_units(x: Array, axes: Axes) -> tuple[Array, Array | float]:
+    """The sum as a product of two factors, which are finite even if it overflows."""
+    total = wide_sum(x, axes)
+    if np.isfinite(total).all():
+        return total, 1.0
+    values, unit = rescaled(x, axes, 1.0)
+    return wide_sum(values, axes), unit
+
+
+@reduction("ReduceLogSum", reads="X", types=FLOATS, work=1024, domain=(0.1, 2.0))
+def reduce_log_sum(x: Array, axes: Axes) -> Array:
+    """The logarithm of the sum along axes."""
+    total, unit = _sum_in_units(x, axes)
+    return np.asarray(np.log(total) + np.log(unit))
+
+
+@reduction_gradient("ReduceLogSum", reads="X")
+def reduce_log_sum_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """dY over the sum of X, repeated along the reduced axes."""
+    total, unit = _sum_in_units(x, axes)
+    return np.broadcast_to((dy / total / unit).astype(x.dtype), x.shape)
+
+
+@reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=2048)
+def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
+    """log Σ exp x along axes, which overflows only where the result does."""
+    return log_sum_exp(x, axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
+
+
+@reduction_gradient("ReduceLogSumExp", reads="X", work=2048)
+def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+    """dY times the softmax of X over the reduced axes."""
+    dx = softmax_over(x, axes)
+    dx *= dy
+    return dx
