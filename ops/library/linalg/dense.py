@@ -25,7 +25,11 @@ def _gemm_product(a: Spec, b: Spec, c: Spec | None, *, transA: bool, transB: boo
 
 
 def _gemm_scratch(a: Spec, b: Spec, c: Spec | None, **attrs: bool) -> int:
-    return a.nbytes + b.nbytes + math.prod(_gemm_product(a, b, c, **attrs).y) * (a.dtype.itemsize if a.dtype in FLOATS else 32)
+    return (
+        a.nbytes
+        + b.nbytes
+        + math.prod(_gemm_product(a, b, c, **attrs).y) * (a.dtype.itemsize if a.dtype in FLOATS else 32)
+    )
 
 
 def _finite_for_integers(a: Spec, *_: Spec | None, alpha: float, beta: float) -> None:
@@ -34,7 +38,7 @@ def _finite_for_integers(a: Spec, *_: Spec | None, alpha: float, beta: float) ->
 
 
 def _gemm_gradient(forward: Forward) -> Gradients:
-    a, b, _ = forward.inputs
+    a = forward.inputs[0]
     alpha, beta, swap_a, swap_b = (forward.attrs[name] for name in ("alpha", "beta", "transA", "transB"))
     if swap_a and a.ndim > 1:
         swap = [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]

@@ -1,15 +1,16 @@
 """BatchNormalization, with given statistics or those of the batch."""
 
+from typing import Any
+
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.declare import OpOptions
 from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, scale_gradient
 from ops.spec import require_shape
 from ops.summation import Axes, kept_shape, wide_sum
 from opserve.dtypes import FLOAT64, FLOATS
 
-_COMMON: OpOptions = {
+_COMMON: dict[str, Any] = {
     "types": {"T1": FLOATS, "T2": FLOATS},
     "flops": lambda x, *_, training_mode: (8 if training_mode else 2) * x.size,
     "work": lambda x, *_, training_mode: (1024 if training_mode else 128) * x.size,

@@ -1,13 +1,14 @@
-"""Normalization of each sample by groups of channels: GroupNormalization, and InstanceNormalization with groups of one."""
+"""GroupNormalization, and InstanceNormalization as its case with groups of one channel."""
+
+from typing import Any
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, op, require
-from ops.declare import OpOptions
 from ops.library.normalization.layer import StashType
 from ops.library.normalization.moments import input_gradient, moments_of, normalized, scale_gradient
 from ops.spec import require_shape
 from ops.summation import Axes
 
-_COSTS: OpOptions = {
+_COSTS: dict[str, Any] = {
     "flops": 8,
     "work": lambda x, *_: 1024 * x.size,
     "scratch": lambda x, *_: 6 * x.nbytes + 128 * x.shape[0] * x.shape[1],

@@ -1,11 +1,10 @@
 """Normalization over the trailing axes: LayerNormalization and RMSNormalization."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op
-from ops.declare import OpOptions
 from ops.library.normalization.moments import input_gradient, moments_of, normalized, scale_gradient
 from ops.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.summation import Axes, kept_shape
@@ -24,7 +23,7 @@ def _scratch(x: Spec, scale: Spec, *_: Spec | None, axis: int) -> int:
     return 6 * x.size * max(x.dtype.itemsize, scale.dtype.itemsize) + 16 * statistics.nbytes
 
 
-_COSTS: OpOptions = {"flops": 8, "work": lambda x, *_: 1024 * x.size, "scratch": _scratch}
+_COSTS: dict[str, Any] = {"flops": 8, "work": lambda x, *_: 1024 * x.size, "scratch": _scratch}
 
 
 def _layer_shapes(x: Spec, scale: Spec, bias: Spec | None, *, axis: int) -> list[Shape]:

@@ -99,6 +99,8 @@ def scale_gradient(moments: Moments, dy: Array, shape: Shape) -> Array:
     values, offset, factor = moments[:3]
     stretched = broadcast_axes(shape, values.shape)
     # Along axes where neither the scale nor the statistics vary, the sums can come first.
-    if (shared := tuple(axis for axis in stretched if factor.shape[axis] == 1)) and term_count(values.shape, shared) > 8:
+    if (shared := tuple(axis for axis in stretched if factor.shape[axis] == 1)) and term_count(
+        values.shape, shared
+    ) > 8:
         return sum_to_shape((wide_sum(values, shared, dy) - offset * wide_sum(dy, shared)) * factor, shape)
     return wide_sum(normalized(moments), stretched, dy).reshape(shape)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ops import GO, STEP, Array, Draw, I, Node, O, Sample, Shape, Spec, op
-from ops.declare import OpOptions
 from ops.library.reduction.exponentials import log_softmax_over, softmax_over
 from ops.spec import checked_axis, require_shape
 from ops.summation import accurate_sum, wide_sum
@@ -15,7 +14,7 @@ from opserve.dtypes import ALL
 _DOMINANT = 0.75
 
 
-def _options(attribute: str, upstream: str | None = None) -> OpOptions:
+def _options(attribute: str, upstream: str | None = None) -> dict[str, Any]:
     """What the ops along one axis share. `upstream` names the second input of a gradient op."""
 
     def shape(x: Spec, *others: Spec, **attrs: Any) -> Shape:
@@ -29,11 +28,13 @@ def _options(attribute: str, upstream: str | None = None) -> OpOptions:
         axis: dict[str, Any] = {attribute: draw.axis(len(shape))}
         return Sample(draw.floats(shape, -reach, reach), **axis)
 
-    common: OpOptions = {
+    common: dict[str, Any] = {
         "shape": shape,
         "flops": 4,
         "work": lambda x, *_: 2048 * x.size,
-        "scratch": lambda x, *_, **attrs: x.size * (4 * max(x.dtype.itemsize, 8) + 32 // max(x.shape[attrs[attribute]], 1)),
+        "scratch": lambda x, *_, **attrs: (
+            x.size * (4 * max(x.dtype.itemsize, 8) + 32 // max(x.shape[attrs[attribute]], 1))
+        ),
     }
     if upstream:
         return common
@@ -140,9 +141,7 @@ def nd4j_log_softmax(x: Array, *, dim: int = -1) -> Array:
     return log_softmax(x, axis=dim)
 
 
-@op(
-    "log_softmax_bp(x: S, dy) -> dx", types={"S": ALL}, gradient_of="log_softmax", **_options("dim", "dy")
-)
+@op("log_softmax_bp(x: S, dy) -> dx", types={"S": ALL}, gradient_of="log_softmax", **_options("dim", "dy"))
 def log_softmax_bp(x: Array, dy: Array, *, dim: int = -1) -> Array:
     """dy − s · Σ dy, where s is the softmax of x. This is the true derivative, which libnd4j's op is not.
 
