@@ -177,6 +177,8 @@ def check_gradient(op: Op, draw: Draw) -> None:
                 size = float(np.sum(np.abs(gradient * direction)))
                 # A kink between the two points spoils one step length, but hardly both.
                 slopes = [_slope(function, sample.inputs, position, direction, seeds, step) for step in (1e-5, 1e-7)]
+                if np.isnan(slopes).all() and any(x is not None and x.size == 0 for x in sample.inputs):
+                    continue  # The mean or maximum of nothing is not finite, so it has no differences.
                 _expect(
                     any(
                         abs(slope - claimed) <= 1e-6 * (size + 1) or np.isnan([slope, claimed]).all()
