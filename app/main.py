@@ -13,13 +13,13 @@ import opserve
 from app.errors import HttpError, error_reply
 from app.exchange import Catalogue
 from app.http.gateway import Gateway
-from app.routes import compute, health
+from app.routes import catalogue, compute, health
 from app.settings import Settings
 from ops.errors import OpError, quoted
 from ops.graph.model import Model
 
 COMPUTING_ROUTES = [*compute.ROUTES]
-DESCRIBING_ROUTERS = [health.router]
+DESCRIBING_ROUTERS = [catalogue.router, health.router]
 
 
 class Service(FastAPI):

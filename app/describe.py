@@ -1,0 +1,239 @@
+"""Ops and models as JSON-ready dicts, for the describing routes, the command line and the docs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ops.attributes import Attribute
+from ops.call import Call
+from ops.errors import NotFoundError, OpError, quoted, suggestion
+from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
+from ops.graph.backward import gradient_expressions, node_attrs
+from ops.graph.graph import Declared
+from ops.graph.model import Model
+from ops.registry import all_ops, find
+from ops.sample import Sample
+from ops.sampling import example_of
+from ops.schema import Op, Port, spread
+from ops.spec import spec_of
+from opserve.dtypes import FLOATS, NAMES, Array
+from opserve.numbers import nested_lists
+
+Description = dict[str, Any]
+
+_MADE_UP_DIGITS = 4
+
+
+def op_summaries(q: str | None = None, family: str | None = None) -> list[Description]:
+    """The ops of `family` whose names or docs hold every word of `q`, those with the closest names first."""
+    ops = all_ops()
+    if family:
+        families = sorted({op.family for op in ops})
+        ops = [op for op in ops if op.family.lower() == family.lower()]
+        if not ops:
+            detail = f"There is no family {quoted(family)}.{suggestion(family, families)}"
+            raise NotFoundError("unknown_family", f"{detail} The families are {', '.join(families)}.")
+    if words := (q or "").lower().split():
+        texts = {op: " ".join((op.name, *op.aliases, op.family, op.doc)).lower() for op in ops}
+        ops = [op for op in ops if all(word in texts[op] for word in words)]
+        ops.sort(key=lambda op: _distance(op, "".join(words)))
+    return [_summary(op) for op in ops]
+
+
+def _distance(op: Op, sought: str) -> tuple[bool, ...]:
+    names = [name.lower() for name in (op.name, *op.aliases)]
+    return (
+        sought not in names,
+        not any(sought in name for name in names),
+        op.is_gradient,
+        not any(name.startswith(sought) for name in names),
+    )
+
+
+def _summary(op: Op) -> Description:
+    return {
+        "name": op.name,
+        "family": op.family,
+        "summary": op.summary,
+        "aliases": list(op.aliases),
+        "is_gradient": op.is_gradient,
+    }
+
+
+def describe_op(op: Op) -> Description:
+    """Everything that the declaration says. `example` is None if a plug-in gives no way to make one."""
+    try:
+        sample = example_of(op)
+        example, gradient = _request(op, sample), None if op.gradient is None else _gradient_nodes(op, sample)
+    except (OpError, ValueError):
+        example, gradient = None, None
+    return _summary(op) | {
+        "doc": op.doc,
+        "inputs": [
+            _port(port) | {"differentiable": op.differentiable(port), "decides_shape": port.decides_shape}
+            for port in op.inputs
+        ],
+        "outputs": [_port(port) for port in op.outputs],
+        "attrs": [_attribute(attribute) for attribute in op.attrs.values()],
+        "inplace": [list(pair) for pair in op.inplace],
+        "onnx": op.name if op.onnx else None,
+        "elementwise": op.elementwise,
+        "gradient": gradient,
+        "example": example,
+    }
+
+
+def signature(op: Op) -> str:
+    """Such as `Clip(input, min?, max?) → output`."""
+    inputs, outputs = (
+        ", ".join(port.name + "?" * port.optional + "…" * port.variadic for port in ports)
+        for ports in (op.inputs, op.outputs)
+    )
+    return f"{op.name}({inputs}) → {outputs}"
+
+
+def _port(port: Port) -> Description:
+    return {
+        "name": port.name,
+        "doc": port.doc,
+        "type": port.variable,
+        "dtypes": port.dtype_names,
+        "optional": port.optional,
+        "variadic": port.variadic,
+    }
+
+
+def _attribute(attribute: Attribute) -> Description:
+    return {
+        "name": attribute.name,
+        "type": attribute.kind,
+        "doc": attribute.doc,
+        "required": attribute.required,
+        "default": _value(attribute.default),
+        "choices": list(attribute.choices),
+    }
+
+
+def _value(value: Any) -> Any:
+    """An attribute or a constant, as a request writes it."""
+    if isinstance(value, np.ndarray):
+        return _tensor(value)
+    if isinstance(value, np.dtype):
+        return NAMES[value]
+    if isinstance(value, list | tuple):
+        return [_value(item) for item in value]
+    return nested_lists(np.asarray(value)) if isinstance(value, float | np.generic) else value
+
+
+def _tensor(array: Array, digits: int | None = None) -> Description:
+    """Floats get `digits` significant digits, or else the fewest that read back as the same value."""
+    data = array
+    if array.dtype in FLOATS:
+        texts = [f"{float(x):.{digits}g}" if digits else str(x) for x in array.flat]
+        data = np.array([float(text) for text in texts]).reshape(array.shape)
+    shape = {} if array.size else {"shape": list(array.shape)}
+    return {"dtype": NAMES[array.dtype], **shape, "data": nested_lists(data)}
+
+
+def _request(op: Op, sample: Sample) -> Description:
+    digits = _MADE_UP_DIGITS if op.example is None else None
+    request: Description = {"inputs": [None if x is None else _tensor(x, digits) for x in sample.inputs]}
+    if sample.attrs:
+        request["attrs"] = {name: _value(value) for name, value in sample.attrs.items()}
+    if sample.output_count is not None:
+        request["num_outputs"] = sample.output_count
+    return request
+
+
+def _gradient_nodes(op: Op, sample: Sample) -> list[Description]:
+    """The nodes that the maker emits for this call, in an order that can run."""
+    ports = [port for _, port in spread(op.inputs, max(len(sample.inputs), len(op.inputs)))]
+    inputs = [x if x is None or port.decides_shape else spec_of(x) for port, x in zip(ports, sample.inputs)]  # noqa: B905
+    call = Call(op, inputs, op.read_attrs(sample.attrs), sample.output_count)
+    forward = Forward(call.inputs, call.outputs, call.attrs, [spec.dtype in FLOATS for spec in call.outputs])
+    wiring = _Wiring(forward)
+    for position, (port, expression) in enumerate(zip(ports, gradient_expressions(op, forward), strict=False)):
+        if expression is not None and op.differentiable(port):
+            wiring.assign(f"GI({position})", expression)
+    return wiring.nodes
+
+
+class _Wiring:
+    """Expressions written out as nodes, with the values between them named t0, t1 and so on."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.nodes: list[Description] = []
+        self._forward = forward
+        self._outputs: dict[Node, list[str | None]] = {}
+        self._count = 0
+
+    def assign(self, name: str, expression: Expression) -> None:
+        if (source := self._name(expression, name)) != name:
+            self.nodes.append({"op": "Identity", "inputs": [source], "outputs": [name], "attrs": {}})
+
+    def _name(self, expression: Expression, wanted: str | None = None) -> Any:
+        if isinstance(expression, Wire):
+            return str(expression)
+        if not isinstance(expression, Node | NodeOutput):
+            return _value(expression)
+        node, index = (expression, 0) if isinstance(expression, Node) else (expression.node, expression.index)
+        if node not in self._outputs:
+            inputs = [self._name(x) for x in node.inputs]
+            outputs = self._outputs[node] = [None] * (node.num_outputs or 1)
+            attrs = _changed(find(node.op), node_attrs(node, self._forward))
+            self.nodes.append({"op": node.op, "inputs": inputs, "outputs": outputs, "attrs": attrs})
+        outputs = self._outputs[node]
+        outputs += [None] * (index + 1 - len(outputs))
+        if outputs[index] is None:
+            outputs[index] = wanted or f"t{self._count}"
+            self._count += wanted is None
+        return outputs[index]
+
+
+def _changed(op: Op, attrs: Mapping[str, Any]) -> Description:
+    """The attributes that differ from the op's defaults."""
+    written = {name: _value(value) for name, value in attrs.items()}
+    return {name: value for name, value in written.items() if value != _value(op.attrs[name].default)}
+
+
+def model_summary(model: Model) -> Description:
+    """The model as any caller may see it. A dimension is a size or a name; it or the shape is None if unknown."""
+    graph = model.graph
+    return {
+        "name": model.name,
+        "version": model.version,
+        "opset": model.opset,
+        "doc": model.doc,
+        "inputs": [
+            _declared(name, graph.declared[name])
+            | {
+                "differentiable": graph.declared[name].dtype in FLOATS and name not in graph.without_gradient,
+                "decides_shape": name in graph.deciding,
+            }
+            for name in graph.inputs
+        ],
+        "outputs": [_declared(name, graph.declared[name]) for name in graph.outputs],
+    }
+
+
+def describe_model(model: Model) -> Description:
+    """The summary, with `weights` and inner `values` if the model was loaded with any of them exposed."""
+    graph = model.graph
+    inner = {name: value for name, value in graph.names.items() if name not in graph.declared}
+    if not inner:
+        return model_summary(model)
+    writers = {value: node.op.name for node in graph.nodes for value in node.outputs}
+    return model_summary(model) | {
+        "weights": [
+            _declared(name, Declared(*spec_of(graph.weights[value])))
+            for name, value in inner.items()
+            if value not in writers
+        ],
+        "values": [{"name": name, "op": writers[value]} for name, value in inner.items() if value in writers],
+    }
+
+
+def _declared(name: str, declared: Declared) -> Description:
+    shape = None if declared.shape is None else list(declared.shape)
+    return {"name": name, "dtype": NAMES[declared.dtype], "shape": shape}
