@@ -1,0 +1,116 @@
+"""Einsum."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
+from ops.library.linalg.equation import Equation, read_equation
+from ops.spec import require_shape
+from opserve.dtypes import NUMBERS
+
+# Longer equations are mostly spaces, and are not worth keeping.
+_CACHED_LENGTH = 256
+
+
+def _plan(text: str, shapes: tuple[Shape, ...], operand: int | None) -> tuple[Equation, Contraction]:
+    """The contraction that gives the output or, from dY and the other operands, the gradient of `operand`."""
+    equation = read_equation(text, shapes)
+    if operand is None:
+        return equation, Contraction(equation.terms, shapes, equation.output, equation.sizes)
+    require(0 <= operand < len(shapes), "operand", f"needs an operand from 0 to {len(shapes) - 1}.")
+    terms, others = list(equation.terms), list(shapes)
+    wanted = distinct_labels(terms[operand], shapes[operand])
+    terms[operand], others[operand] = equation.output, equation.shape
+    return equation, Contraction(terms, others, wanted, equation.sizes)
+
+
+_cached_plan = functools.lru_cache(maxsize=128)(_plan)
+
+
+def _planned(inputs: tuple[Tensor, ...], equation: str, operand: int | None = None) -> tuple[Equation, Contraction]:
+    """For a gradient, `inputs` begins with dY."""
+    shapes = tuple(x.shape for x in inputs[operand is not None :])
+    return (_cached_plan if len(equation) <= _CACHED_LENGTH else _plan)(equation, shapes, operand)
+
+
+_COSTS: dict[str, Any] = {
+    "flops": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].flops,
+    "work": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].work(inputs[0].dtype),
+    "scratch": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].scratch(inputs[0].dtype),
+}
+
+
+def _gradient(forward: Forward) -> Gradients:
+    operands = [I(index) for index in range(len(forward.inputs))]
+    return [Node("EinsumGradient", GO(0), *operands, operand=index) for index in range(len(operands))]
+
+
+def _samples(draw: Draw) -> Sample:
+    sizes = {label: draw.size() for label in "ijkB"}
+    batch = draw.choice((), draw.shape(1, 2))
+    terms, operands = [], []
+    for _ in range(draw.integer(1, 3)):
+        letters = [draw.choice(*sizes) for _ in range(draw.integer(0, 3))]
+        own = {label: draw.choice(size, size, size, 1) for label, size in sizes.items()}
+        shape = [own[label] for label in letters]
+        if batch:
+            place = draw.integer(0, len(letters))
+            letters[place:place], shape[place:place] = ["..."], draw.broadcastable(batch)
+        terms.append("".join(letters))
+        operands.append(draw.floats(tuple(shape)))
+    output = "".join(label for label in "kBij" if label in "".join(terms) and draw.flag())
+    ending = draw.choice("", f" -> ...{output}", f"->{output}...")
+    return Sample(*operands, equation=",".join(terms) + ending)
+
+
+@op(
+    "Einsum(Inputs...) -> Output",
+    types={"T": NUMBERS},
+    onnx=True,
+    shape=lambda *inputs, equation: _planned(inputs, equation)[0].shape,
+    gradient=_gradient,
+    example=Sample([[1.0, 2.0], [3.0, 4.0]], [1.0, 10.0], equation="ij,j->i"),
+    samples=_samples,
+    large=lambda draw: Sample(*draw.floats((2, 2, 256, 12, 64)), equation="bqhd,bkhd->bhqk"),
+    **_COSTS,
+)
+def einsum(*inputs: Array, equation: str) -> Array:
+    """A sum of products in Einstein's notation, such as 'ij,jk->ik' for a matrix product.
+
+    Operands are contracted two at a time through BLAS, in an order that keeps the intermediate tensors small.
+
+    Inputs: Up to 64 operands.
+    Output: The sum over every label that the output lacks.
+    equation: A letter for each axis of each operand, then '->' and the output's. '...' stands for axes that
+        broadcast. Without '->', the output has '...' and then the letters that occur once, in ASCII order.
+    """
+    read, contraction = _planned(inputs, equation)
+    result = contraction.run(inputs)
+    return result if result.shape == read.shape else np.broadcast_to(result, read.shape)
+
+
+def _gradient_shape(*inputs: Spec, equation: str, operand: int) -> Shape:
+    require_shape(inputs[0], _planned(inputs, equation, operand)[0].shape, "dY")
+    return inputs[1 + operand].shape
+
+
+@op("EinsumGradient(dY, Inputs...) -> dX", shape=_gradient_shape, gradient_of="Einsum", **_COSTS)
+def einsum_gradient(dy: Array, *inputs: Array, equation: str, operand: int) -> Array:
+    """The gradient of Einsum with respect to one operand.
+
+    Inputs: All the operands.
+    equation: The equation of the Einsum.
+    operand: The position of the operand among Inputs.
+    """
+    read, contraction = _planned((dy, *inputs), equation, operand)
+    x, term = inputs[operand], read.terms[operand]
+    gradient = contraction.run([*inputs[:operand], dy, *inputs[operand + 1 :]])
+    if gradient.size == x.size:
+        return gradient.reshape(x.shape)
+    # It lies on a diagonal, or is the same all along an axis that only this operand has.
+    dx = np.zeros(x.shape, x.dtype)
+    diagonal_view(dx, term)[...] = gradient
+    return dx
