@@ -13,16 +13,19 @@ _EXACT_QUOTIENT = 2.0**28
 _WORK_PER_ELEMENT = 8000
 
 
-def _remainder_in_float64(a: Array, b: Array, fmod: bool) -> Array | None:
-    """The remainder of float32 blocks by vector arithmetic, or None if that would not be exact."""
-    dividend, divisor = a.astype(FLOAT64), b.astype(FLOAT64)
-    whole = dividend / divisor
-    if not (whole.min() > -_EXACT_QUOTIENT and whole.max() < _EXACT_QUOTIENT and np.isfinite(b).all()):
-        return None
+def _float32_remainder(a: Array, b: Array, fmod: bool, out: Array) -> bool:
+    """The remainder by vector arithmetic in float64. Returns whether that was exact."""
+    divisor = b.astype(FLOAT64)
+    whole = a / divisor
+    if not (whole.min() > -_EXACT_QUOTIENT and whole.max() < _EXACT_QUOTIENT):
+        return False
     (np.trunc if fmod else np.floor)(whole, out=whole)
     whole *= divisor
-    dividend -= whole
-    return dividend
+    out[...] = np.subtract(a, whole, out=whole)
+    if np.abs(out).min() > 0:
+        return True
+    np.copysign(out, a if fmod else b, out=out)
+    return not np.isnan(out).any()
 
 
 @pointwise(
@@ -43,11 +46,7 @@ def mod(a: Array, b: Array, *, out: Array, fmod: bool = False) -> None:
     """
     if out.dtype not in FLOATS:
         require_nonzero_divisor(b)
-    if out.dtype == FLOAT32 and (remainder := _remainder_in_float64(a, b, fmod)) is not None:
-        out[...] = remainder
-        if not (out != 0).all():
-            np.copysign(out, a if fmod else b, out=out)
-    else:
+    if out.dtype != FLOAT32 or not _float32_remainder(a, b, fmod, out):
         (np.fmod if fmod else np.remainder)(a, b, out=out)
 
 

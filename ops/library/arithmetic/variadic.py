@@ -1,5 +1,6 @@
 """Sums, means and extremes of any number of tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,13 @@ _VARIADIC: dict[str, Any] = {
 }
 
 
-def _fold(combine: np.ufunc, operands: tuple[Array, ...], out: Array) -> None:
-    if len(operands) == 1:
-        out[...] = operands[0]
-    result = operands[0]
-    for operand in operands[1:]:
-        result = combine(result, operand, out=out, dtype=out.dtype)
+def _fold(combine: np.ufunc, operands: Iterable[Array], out: Array) -> None:
+    rest = iter(operands)
+    result = next(rest)
+    for operand in rest:
+        result = combine(result, operand, out)
+    if result is not out:
+        out[...] = result
 
 
 @pointwise("Sum(data...) -> sum", gradient=lambda call: [GO(0)] * len(call.inputs), **_VARIADIC)
@@ -45,7 +47,8 @@ def sum_of(*data: Array, out: Array) -> None:
     sum: Their sum, element by element.
     """
     if len(data) > _SHORT_SUM and out.dtype == FLOAT32:
-        _fold(np.add, data, total := np.empty(out.shape, FLOAT64))
+        total = data[0].astype(FLOAT64)
+        _fold(np.add, (total, *data[1:]), total)
         out[...] = total
     else:
         _fold(np.add, data, out)
@@ -63,16 +66,17 @@ def mean_of(*data: Array, out: Array) -> None:
     data: The terms.
     mean: Their mean, element by element.
     """
-    try:
-        with np.errstate(over="raise"):
-            sum_of(*data, out=out)
-        out /= len(data)
-    except FloatingPointError:
+    count, overflows = len(data), []
+    with np.errstate(over="call", call=lambda *_: overflows.append(True)):
         sum_of(*data, out=out)
-        out /= len(data)
-        scale = 0.5 ** len(data).bit_length()
+    if count.bit_count() == 1:
+        out *= 1 / count
+    else:
+        out /= count
+    if overflows:
+        scale = 0.5 ** count.bit_length()
         scaled = sum(np.multiply(term, scale, dtype=FLOAT64) for term in data)
-        np.copyto(out, scaled / (scale * len(data)), where=~np.isfinite(out))
+        np.copyto(out, scaled / (scale * count), where=~np.isfinite(out))
 
 
 def _extreme_gradient(call: Forward) -> Gradients:
@@ -83,7 +87,7 @@ def _extreme_gradient(call: Forward) -> Gradients:
 
 def _extreme(combine: np.ufunc, data: tuple[Array, ...], out: Array) -> None:
     # Against a broadcast value, `maximum` and `minimum` miss their vector loops.
-    _fold(combine, tuple(x.copy() if uniform(x) else x for x in data[:2]) + data[2:], out)
+    _fold(combine, (x.copy() if uniform(x) else x for x in data), out)
 
 
 @pointwise("Max(data...) -> max", types={"T": NUMBERS}, gradient=_extreme_gradient, **_VARIADIC)

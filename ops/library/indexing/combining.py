@@ -72,10 +72,9 @@ def products_of_others(places: Places, values: Array) -> Array:
     return products
 
 
-def survivors(places: Places) -> Array:
-    """Whether each position is the last of those equal to it."""
+def overwritten(places: Places) -> Array:
+    """Where in the positions one stands that occurs again later."""
     turns = np.arange(len(places.positions), dtype=np.min_scalar_type(len(places.positions)))
     last = np.empty(places.grid[1], turns.dtype)
     last[places.positions] = turns
-    survives: Array = last.take(places.positions) == turns
-    return survives
+    return np.flatnonzero(last.take(places.positions) != turns)

@@ -136,7 +136,10 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
     indices: Positions along the axis, negative from its end, in a tensor of the data's rank.
     axis: The axis to index.
     """
-    return element_places(data.shape, indices, axis).picked(data).reshape(indices.shape)
+    result = np.empty(indices.shape, data.dtype)
+    for rows, places in element_places(data.shape, indices, axis):
+        places.picked(data[rows], result[rows])
+    return result
 
 
 @op("GatherElementsGradient(dY, indices: Tind) -> dX", **_gradient_options("GatherElements", elements_shape))
@@ -147,7 +150,10 @@ def gather_elements_gradient(dy: Array, indices: Array, *, shape: Ints, axis: in
     shape: The shape of the data.
     axis: As given to GatherElements.
     """
-    return _added_up(dy, shape, element_places(shape, indices, axis))
+    dx = np.zeros(shape, dy.dtype)
+    for rows, places in element_places(shape, indices, axis):
+        combine_into(dx[rows], np.add, places, dy[rows], blank=True)
+    return dx
 
 
 def index_tuples(draw: Draw, leading: Shape, sizes: Shape) -> Array:

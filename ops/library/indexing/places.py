@@ -20,8 +20,9 @@ class Places(NamedTuple):
     positions: Array
     """A vector of checked positions, counted from the front."""
 
-    def picked(self, data: Array) -> Array:
-        return data.reshape(self.grid).take(self.positions, axis=1)
+    def picked(self, data: Array, out: Array | None = None) -> Array:
+        # The positions are in range, and only in its default mode does `take` write through a buffer.
+        return data.reshape(self.grid).take(self.positions, 1, None if out is None else self.aligned(out), "wrap")
 
     def aligned(self, values: Array) -> Array:
         """A tensor that has a value for each picked element, with the same three axes."""
@@ -94,19 +95,25 @@ def elements_shape(shape: Shape, indices: Spec, axis: int) -> Shape:
     return indices.shape
 
 
-def element_places(shape: Shape, indices: Array, axis: int) -> Places:
+def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[slice, Places]]:
+    """The places within slabs of the first axis, which are cut alike from the data and the indices to fit the cache."""
+    if not indices.size:
+        return
     axis %= len(shape)
-    positions = checked_indices(indices, shape[axis])
-    if indices.size and len(shape) > 1:
-        offsets = np.zeros((), np.int64)
-        for k, size in enumerate(indices.shape):
-            offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
-        if (stride := math.prod(shape[axis + 1 :])) == 1:
-            positions = positions + offsets
-        else:
-            positions = positions * stride
-            positions += offsets
-    return Places((1, math.prod(shape), 1), positions.ravel())
+    stride = math.prod(shape[axis + 1 :])
+    step = min(max(_BATCH // 2 // indices[0].size, 1), len(indices)) if axis else len(indices)
+    offsets = np.zeros((), np.int64)
+    for k, size in enumerate((step, *indices.shape[1:])):
+        offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
+    if step < len(indices):
+        offsets = np.broadcast_to(offsets, indices[:step].shape).copy()
+    for start in range(0, len(indices), step):
+        checkpoint()
+        rows = slice(start, min(start + step, len(indices))) if axis else slice(None)
+        positions = checked_indices(indices[rows], shape[axis])
+        positions = (positions if stride == 1 else positions * stride) + offsets[: len(positions)]
+        size = (len(positions) if axis else shape[0]) * math.prod(shape[1:])
+        yield rows, Places((1, size, 1), positions.ravel())
 
 
 def tuples_shape(shape: Shape, indices: Spec, batch_dims: int = 0, shortest: int = 1) -> Shape:

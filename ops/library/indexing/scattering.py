@@ -7,7 +7,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op, require
 from ops.gradient import Expression
-from ops.library.indexing.combining import combine_into, mean_with, products_of_others, survivors
+from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others
 from ops.library.indexing.gathering import element_samples, index_tuples
 from ops.library.indexing.places import (
     Places,
@@ -27,22 +27,21 @@ UpdatesShape = Callable[..., Shape]
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _scatter(data: Array, places: Places, updates: Array, reduction: Reduction) -> Array:
+def _scatter_into(target: Array, places: Places, updates: Array, reduction: Reduction) -> None:
     if reduction == "mean":
-        return mean_with(data, places, updates)
-    result = data.copy()
-    if reduction != "none":
-        return combine_into(result, _COMBINE[reduction], places, updates)
-    # With a position for each element, a plain vector takes NumPy's fast path.
-    rows = (-1,) if places.grid[2] == 1 else (-1, places.grid[2])
-    result.reshape(rows)[places.positions] = updates.reshape(rows)
-    return result
+        target[...] = mean_with(target, places, updates)
+    elif reduction == "none":
+        # With a position for each element, a plain vector takes NumPy's fast path.
+        rows = (-1,) if places.grid[2] == 1 else (-1, places.grid[2])
+        target.reshape(rows)[places.positions] = updates.reshape(rows)
+    else:
+        combine_into(target, _COMBINE[reduction], places, updates)
 
 
 def _updates_gradient(dy: Array, places: Places, data: Array | None, updates: Array | None) -> Array:
     gradient = places.picked(dy)
     if data is None or updates is None:
-        gradient[:, np.flatnonzero(~survivors(places))] = 0
+        gradient[:, overwritten(places)] = 0
         return gradient
     products = products_of_others(places, updates)
     products *= places.picked(data)
@@ -161,7 +160,10 @@ axis: The axis to index."""
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Array:
-    return _scatter(data, element_places(data.shape, indices, axis), updates, reduction)
+    result = data.copy()
+    for rows, places in element_places(data.shape, indices, axis):
+        _scatter_into(result[rows], places, updates[rows], reduction)
+    return result
 
 
 @op(
@@ -172,7 +174,11 @@ def scatter_elements(
 def scatter_elements_gradient(
     dy: Array, indices: Array, data: Array | None, updates: Array | None, *, axis: int = 0
 ) -> Array:
-    return _updates_gradient(dy, element_places(dy.shape, indices, axis), data, updates).reshape(indices.shape)
+    result = np.empty(indices.shape, dy.dtype)
+    for rows, places in element_places(dy.shape, indices, axis):
+        factors = [None if x is None else x[rows] for x in (data, updates)]
+        places.aligned(result[rows])[...] = _updates_gradient(dy[rows], places, *factors)
+    return result
 
 
 def _tuple_updates_shape(shape: Shape, indices: Spec) -> Shape:
@@ -211,7 +217,9 @@ indices: Tuples along the last axis, which index the data's leading axes."""
     **_scatter_options(_tuple_updates_shape),
 )
 def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
-    return _scatter(data, tuple_places(data.shape, indices), updates, reduction)
+    result = data.copy()
+    _scatter_into(result, tuple_places(data.shape, indices), updates, reduction)
+    return result
 
 
 @op(

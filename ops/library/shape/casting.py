@@ -49,10 +49,10 @@ def _cast_like_samples(draw: Draw) -> Sample:
 
 
 @op(
-    "CastLike(input, target_type: T2) -> output: T2",
-    types={"T": ALL, "T2": ALL},
+    "CastLike(input: T1, target_type: T2) -> output: T2",
+    types={"T1": ALL, "T2": ALL},
     onnx=True,
-    moves_data=True,
+    view=True,
     shape_only=["target_type"],
     scratch=lambda x, like: 24 * x.size if like.dtype == BFLOAT16 else 0,
     gradient=GO(0),

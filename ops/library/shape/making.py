@@ -9,6 +9,8 @@ from ops import GO, Array, Draw, DType, Floats, Forward, Gradients, Ints, Node, 
 from ops.library.shape.arguments import LARGE_TOKENS, checked_sizes, listed, require_single
 from opserve.dtypes import ALL, BY_NAME, FLOAT32, FLOAT64, FLOATS, INDICES, INT64
 
+_RANGE_ROW = 8192
+
 
 def _constant_value(**attrs: Any) -> Array:
     given = {name: value for name, value in attrs.items() if value is not None}
@@ -134,8 +136,11 @@ def _range_shape(start: Array, limit: Array, delta: Array) -> Shape:
 
 
 def _range_gradient(call: Forward) -> Gradients:
-    ((count,), dtype) = call.outputs[0].shape, call.outputs[0].dtype
-    positions = Node("Cast", Node("Range", np.array(0), count, 1), to=dtype)
+    dtype, (count,) = call.outputs[0]
+    # float32 cannot count further.
+    positions = Node("Range", np.zeros((), dtype if count <= 2**24 else FLOAT64), count, 1)
+    if count > 2**24:
+        positions = Node("Cast", positions, to=dtype)
     return [GO(0), None, Node("Mul", GO(0), positions)]
 
 
@@ -151,7 +156,7 @@ def _range_samples(draw: Draw) -> Sample:
     shape=_range_shape,
     decides_shape=["start", "limit", "delta"],
     flops=2,
-    scratch=lambda *bounds: 8 * _range_shape(*bounds)[0],
+    scratch=lambda *bounds: 8 * _range_shape(*bounds)[0] + 24 * _RANGE_ROW,
     gradient=_range_gradient,
     example=Sample(1.0, 3.0, 0.5),
     samples=_range_samples,
@@ -167,10 +172,19 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     stash_type: Has no effect, as floats are always computed in float64.
     """
     (count,) = _range_shape(start, limit, delta)
-    numbers = np.arange(count, dtype=FLOAT64 if start.dtype in FLOATS else INT64)
-    numbers *= delta.item()
-    numbers += start.item()
-    return numbers
+    first, step, wide = start.item(), delta.item(), FLOAT64 if start.dtype in FLOATS else INT64
+    if start.dtype == FLOAT64:
+        # Halving is exact for numbers so large that i · delta could overflow.
+        scale = 1 if math.isfinite(count * step) else 2
+        numbers = np.arange(count, dtype=wide)
+        numbers *= step / scale
+        numbers += first / scale
+        return numbers if scale == 1 else numbers * scale
+    # Where the wide dtype has digits to spare, an outer sum gives the same in one pass.
+    width = min(count, _RANGE_ROW)
+    heads, steps = np.arange(0, count, width, wide) * step + first, np.arange(width, dtype=wide) * step
+    table = np.empty((len(heads), width), start.dtype)
+    return np.add(heads[:, None], steps, out=table).reshape(-1)[:count]
 
 
 @op(
