@@ -34,7 +34,7 @@ def _fold(combine: np.ufunc, operands: Iterable[Array], out: Array) -> None:
     rest = iter(operands)
     result = next(rest)
     for operand in rest:
-        result = combine(result, operand, out)
+        result = combine(result, operand, out=out)
     if result is not out:
         out[...] = result
 

@@ -12,6 +12,8 @@ from ops.spec import checked_axis
 
 # Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
 _BATCH = 65_536
+# Indices of single elements are taken about this many at a time.
+_SLAB = 131_072
 
 
 class Places(NamedTuple):
@@ -101,12 +103,10 @@ def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[sl
         return
     axis %= len(shape)
     stride = math.prod(shape[axis + 1 :])
-    step = min(max(_BATCH // 2 // indices[0].size, 1), len(indices)) if axis else len(indices)
+    step = min(max(_SLAB // indices[0].size, 1), len(indices)) if axis else len(indices)
     offsets = np.zeros((), np.int64)
     for k, size in enumerate((step, *indices.shape[1:])):
         offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
-    if step < len(indices):
-        offsets = np.broadcast_to(offsets, indices[:step].shape).copy()
     for start in range(0, len(indices), step):
         checkpoint()
         rows = slice(start, min(start + step, len(indices))) if axis else slice(None)

@@ -182,9 +182,10 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
         return numbers if scale == 1 else numbers * scale
     # Where the wide dtype has digits to spare, an outer sum gives the same in one pass.
     width = min(count, _RANGE_ROW)
-    heads, steps = np.arange(0, count, width, wide) * step + first, np.arange(width, dtype=wide) * step
+    heads, steps = np.arange(0, count, width, dtype=wide) * step + first, np.arange(width, dtype=wide) * step
     table = np.empty((len(heads), width), start.dtype)
-    return np.add(heads[:, None], steps, out=table).reshape(-1)[:count]
+    np.add(heads[:, None], steps, out=table)
+    return table.reshape(-1)[:count]
 
 
 @op(

@@ -56,9 +56,9 @@ def test_gather_gradient_over_many_batches(axis):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_elements_of_tensors_longer_than_a_block(axis):
+def test_elements_of_tensors_longer_than_a_slab(axis):
     rng = np.random.default_rng(0)
-    data, indices = rng.normal(size=(70, 40, 40)), rng.integers(-38, 38, (66, 39, 38))
+    data, indices = rng.normal(size=(120, 40, 40)), rng.integers(-38, 38, (110, 39, 38))
     dy = rng.normal(size=indices.shape)
     coordinates = list(np.indices(indices.shape))
     coordinates[axis] = indices
