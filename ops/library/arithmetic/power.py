@@ -62,7 +62,8 @@ def _samples(draw: Draw) -> Sample:
 
 
 def _work(*inputs: Spec | None) -> int:
-    return 2000 * broadcast_size(*inputs)
+    # An integer power takes a round for each bit of the exponent.
+    return (2000 if inputs[0] and inputs[0].dtype in FLOATS else 12_000) * broadcast_size(*inputs)
 
 
 def _gradient(call: Forward) -> Gradients:

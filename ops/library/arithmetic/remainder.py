@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from ops import GO, Array, I, Node, Sample, pointwise
+from ops import GO, Array, I, Node, Sample, Spec, pointwise
 from ops.library.arithmetic.basic import require_nonzero_divisor
 from ops.library.arithmetic.broadcasting import broadcast_size
-from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, widened
 
 # Below this, a whole quotient of float32 values and its product with the divisor are exact in float64.
 _EXACT_QUOTIENT = 2.0**28
-# The C library divides bit by bit, so the worst case is far slower than the usual one.
-_WORK_PER_ELEMENT = 8000
+
+
+def _work(*inputs: Spec) -> int:
+    """The C library takes a round for each bit of a float's quotient, so the worst case is far slower than most."""
+    return {FLOAT32: 8000, FLOAT64: 64_000}.get(widened(inputs[0].dtype), 1000) * broadcast_size(*inputs)
 
 
 def _float32_remainder(a: Array, b: Array, fmod: bool, out: Array) -> bool:
@@ -34,7 +37,7 @@ def _float32_remainder(a: Array, b: Array, fmod: bool, out: Array) -> bool:
     onnx=True,
     broadcast=True,
     inplace=[(0, 0)],
-    work=lambda a, b: _WORK_PER_ELEMENT * broadcast_size(a, b),
+    work=_work,
     gradient=[GO(0), Node("ModDivisorGradient", GO(0), I(0), I(1))],
     domain={"A": (-8.0, 8.0), "B": (0.5, 2.0)},
     example=Sample([7.0, -7.0, 7.5], [3.0, 3.0, -2.0]),
@@ -54,7 +57,7 @@ def mod(a: Array, b: Array, *, out: Array, fmod: bool = False) -> None:
     "ModDivisorGradient(dC, A, B) -> dB",
     broadcast=True,
     flops=3,
-    work=lambda *inputs: _WORK_PER_ELEMENT * broadcast_size(*inputs),
+    work=_work,
     inplace=[(0, 0)],
     gradient_of="Mod",
 )

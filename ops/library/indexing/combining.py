@@ -7,7 +7,7 @@ from ops.library.indexing.places import Places
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UNSIGNED
 
 # `ufunc.at` is fast only on vectors. It beats a sort while a position stands for no more than this many elements.
-_LANES = 4
+LANES = 4
 # With fewer values than places by this factor, sorting them costs less than widening every place.
 _SPARSE = 32
 
@@ -21,7 +21,7 @@ def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array
     outer, count, inner = places.grid
     grid, values = target.reshape(places.grid), places.aligned(values)
     wide = _accumulator(combine, target.dtype)
-    if outer * inner <= _LANES and len(places.positions) * _SPARSE >= count:
+    if outer * inner <= LANES and len(places.positions) * _SPARSE >= count:
         for row, column in np.ndindex(outer, inner):
             lane = grid[row, :, column].astype(wide, copy=False)
             combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op
-from ops.library.indexing.combining import combine_into
+from ops.library.indexing.combining import LANES, combine_into
 from ops.library.indexing.places import (
     Places,
     checked_indices,
@@ -110,7 +110,14 @@ def gather_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) ->
     shape: The shape of the data.
     axis: As given to Gather.
     """
-    return _added_up(dy, shape, slice_places(shape, indices, axis))
+    places = slice_places(shape, indices, axis)
+    outer, _, inner = places.grid
+    if outer == 1 or inner > LANES:
+        return _added_up(dy, shape, places)
+    # Slices that lie scattered in short runs are faster taken element by element.
+    dy = places.aligned(dy)
+    each = np.broadcast_to(places.positions[:, None], dy.shape)
+    return gather_elements_gradient(dy, each, shape=places.grid, axis=1).reshape(shape)
 
 
 def element_samples(draw: Draw) -> Sample:

@@ -6,6 +6,10 @@ from ops.gradient import Expression
 LARGE_IMAGES = (8, 32, 64, 64)
 LARGE_TOKENS = (8, 128, 1024)
 
+# The work for each element when short axes leave NumPy's inner loop almost nothing to do.
+COPY_WORK = 300
+SUM_WORK = 2000
+
 
 def listed(tensor: Array, at: str, longest: int = 256) -> Ints:
     """A short vector's elements as Python integers, whose arithmetic cannot overflow."""

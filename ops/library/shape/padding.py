@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.library.shape.arguments import LARGE_IMAGES, listed, require_single, reshaped
+from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single, reshaped
 from ops.spec import checked_axes
 from ops.summation import accurate_sum
 from opserve.dtypes import ALL, FLOAT64
@@ -147,6 +147,7 @@ def _fold_margin(margin: Array, inner: Array, mode: Extension) -> None:
 @op(
     "PadGradient(dY) -> dX",
     shape=_unpadded_shape,
+    work=lambda dy: SUM_WORK * dy.size,
     example=Sample([1.0, 2.0, 3.0, 4.0], pads=[1, 1], mode="edge"),
     gradient_of="Pad",
 )

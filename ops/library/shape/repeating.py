@@ -1,9 +1,11 @@
 """Tensors stretched or repeated."""
 
+import math
+
 import numpy as np
 
 from ops import GO, Array, Draw, Ints, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.library.shape.arguments import checked_sizes, listed
+from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
 from ops.spec import broadcast_shape
 from ops.summation import sum_to_shape
@@ -60,6 +62,7 @@ def _interleaved(tile: Shape, whole: Shape) -> tuple[Shape, Shape]:
     shape=_tile_shape,
     decides_shape=["repeats"],
     scratch=lambda x, repeats: 0,
+    work=lambda x, repeats: COPY_WORK * math.prod(_tile_shape(x, repeats)),
     gradient=lambda call: Node("TileGradient", GO(0), shape=call.inputs[0].shape),
     example=Sample([[1.0, 2.0]], [2, 2]),
     samples=lambda draw: Sample(x := draw.floats(draw.shape(0, 3)), np.array(draw.shape(x.ndim, x.ndim), np.int64)),
@@ -84,7 +87,7 @@ def _tile_gradient_shape(dy: Spec, *, shape: Ints) -> Shape:
     return shape
 
 
-@op("TileGradient(dY) -> dX", shape=_tile_gradient_shape, gradient_of="Tile")
+@op("TileGradient(dY) -> dX", shape=_tile_gradient_shape, work=lambda dy: SUM_WORK * dy.size, gradient_of="Tile")
 def tile_gradient(dy: Array, *, shape: Ints) -> Array:
     """The sum of the tiles of dY.
 
