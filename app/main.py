@@ -14,12 +14,13 @@ from app.errors import HttpError, error_reply
 from app.exchange import Catalogue
 from app.http.gateway import Gateway
 from app.routes import catalogue, compute, health
+from app.routes.inference_protocol import infer, metadata
 from app.settings import Settings
 from ops.errors import OpError, quoted
 from ops.graph.model import Model
 
-COMPUTING_ROUTES = [*compute.ROUTES]
-DESCRIBING_ROUTERS = [catalogue.router, health.router]
+COMPUTING_ROUTES = [*compute.ROUTES, *infer.ROUTES]
+DESCRIBING_ROUTERS = [catalogue.router, health.router, metadata.router]
 
 
 class Service(FastAPI):

@@ -1,0 +1,228 @@
+"""An inference request rewritten as a /v1 envelope, and the results written back in the protocol's form."""
+
+import functools
+import zlib
+from collections.abc import Container
+from typing import Annotated, Any, NamedTuple, NotRequired
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from app.envelope import MAX_NAMES, Name, validated
+from app.errors import HttpError
+from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Writer, bytes_size, lists_size
+from app.jobs import Job, Verb, model_job, op_job
+from app.parsing import Body, Claim, parse_json
+from app.reply import SLICE, Reply
+from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, find_served
+from ops.budget import checkpoint
+from ops.errors import OpError, quoted
+from ops.graph.model import Model
+from ops.graph.plan import Plan
+from ops.schema import Op
+from opserve.dtypes import PROTOCOL_NAMES, Array
+from opserve.packing import Chunks, pack_json, raw_bytes
+
+HEADER_LENGTH = b"inference-header-content-length"
+# Triton's own parameters. They steer its scheduler, and mean nothing to a service without state.
+_SCHEDULING = frozenset({"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"})
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_STRICT = ConfigDict(extra="forbid", strict=True)
+
+
+@with_config(_STRICT)
+class InputParameters(TypedDict, total=False):
+    binary_data_size: Annotated[int, Field(ge=0)]
+    content_type: str | None  # MLServer's clients send this hint.
+
+
+@with_config(_STRICT)
+class OutputParameters(TypedDict, total=False):
+    binary_data: bool
+    content_type: str | None
+
+
+@with_config(_STRICT)
+class InferenceInput(TypedDict):
+    name: Name
+    shape: Any
+    datatype: str
+    parameters: NotRequired[InputParameters | None]
+    data: NotRequired[Any]
+
+
+@with_config(_STRICT)
+class RequestedOutput(TypedDict):
+    name: Name
+    parameters: NotRequired[OutputParameters | None]
+
+
+@with_config(_STRICT)
+class InferenceRequest(TypedDict):
+    inputs: Annotated[list[InferenceInput], Field(max_length=MAX_NAMES, fail_fast=True)]
+    outputs: NotRequired[Annotated[list[RequestedOutput], Field(max_length=MAX_NAMES, fail_fast=True)] | None]
+    parameters: NotRequired[dict[str, Any] | None]
+    id: NotRequired[Name | None]
+    model_name: NotRequired[Name | None]  # KServe's client repeats the path in the body.
+
+
+class _Writer(NamedTuple):
+    head: dict[str, Any]
+    wanted: dict[str, bool]
+    """The outputs asked for, and whether each is binary. Empty for all of them."""
+    binary: bool
+    coding: bytes | None
+
+    def _chosen(self, plan: Plan) -> list[tuple[str, int, bool]]:
+        names = (
+            (*plan.outputs, *[name + GRADIENT_TENSOR for name in plan.gradients]) if plan.gradients else plan.outputs
+        )
+        if not self.wanted:
+            return [(name, index, self.binary) for index, name in enumerate(names)]
+        index_of = {name: index for index, name in enumerate(names)}
+        for name in self.wanted:
+            if name not in index_of:
+                listed = ", ".join(map(quoted, names[:20]))
+                raise OpError("unknown_name", f"There is no output {quoted(name)}. The outputs are {listed}.")
+        return [(name, index_of[name], binary) for name, binary in self.wanted.items()]
+
+    def size(self, job: Job, plan: Plan) -> ReplySize:
+        encoded = memory = 0
+        for _, index, binary in self._chosen(plan):
+            spec = plan.results[index]
+            size = bytes_size([spec], False) if binary else lists_size([spec._replace(shape=(spec.size,))])
+            encoded, memory = encoded + size.encoded, memory + size.memory
+        return ReplySize(encoded, memory + encoded + 4 * SLICE if self.coding else memory)
+
+    def write(self, job: Job, plan: Plan, results: list[Array]) -> Reply:
+        outputs: list[dict[str, Any]] = []
+        tails: Chunks = []
+        for name, index, binary in self._chosen(plan):
+            array = results[index]
+            output: dict[str, Any] = {"name": name, "datatype": PROTOCOL_NAMES[array.dtype], "shape": array.shape}
+            outputs.append(output)
+            if binary:
+                output["parameters"] = {"binary_data_size": array.nbytes}
+                tails.append(raw_bytes(array))
+            else:
+                output["data"] = array.reshape(-1)
+        chunks = pack_json({**self.head, "outputs": outputs}, as_lists=True)
+        headers = [(b"content-type", b"application/octet-stream" if tails else b"application/json")]
+        if tails:
+            headers.append((HEADER_LENGTH, b"%d" % sum(map(len, chunks))))
+            chunks += tails
+        if self.coding:
+            headers.append((b"content-encoding", self.coding))
+            chunks = _compressed(chunks, self.coding)
+        return Reply(headers, chunks)
+
+
+def _compressed(chunks: Chunks, coding: bytes) -> Chunks:
+    compressor = zlib.compressobj(1, wbits=_WINDOW_BITS[coding])
+    pieces: Chunks = []
+    for chunk in chunks:
+        for start in range(0, len(chunk), SLICE):
+            checkpoint()
+            pieces.append(compressor.compress(memoryview(chunk)[start : start + SLICE]))
+    return [*pieces, compressor.flush()]
+
+
+def _tensors(inputs: list[InferenceInput], tail: memoryview) -> dict[str, Any]:
+    """Each input as a /v1 tensor, those that are binary viewing their part of the bytes after the JSON."""
+    tensors: dict[str, Any] = {}
+    position = 0
+    for given in inputs:
+        name, data = given["name"], given.get("data")
+        if name in tensors:
+            raise OpError("duplicate_name", f"The input {quoted(name)} is given twice.")
+        if (size := (given.get("parameters") or {}).get("binary_data_size")) is not None:
+            if data is not None:
+                raise OpError("invalid_request", f"The input {quoted(name)} has both data and binary_data_size.")
+            data, position = tail[position : position + size], position + size
+        tensors[name] = {"dtype": given["datatype"], "shape": given["shape"], "data": data}
+    if position != len(tail):
+        detail = f"The inputs' binary_data_size add up to {position} bytes, but {len(tail)} follow the JSON."
+        raise HttpError(400, "malformed_body", detail)
+    return tensors
+
+
+def _split_gradients(names: list[str], own: Container[str]) -> dict[str, str]:
+    """For each name that stands for a gradient, the name of the value that it belongs to."""
+    return {
+        name: name.removesuffix(GRADIENT_TENSOR) for name in names if name.endswith(GRADIENT_TENSOR) and name not in own
+    }
+
+
+def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max_items: int) -> dict[str, Any]:
+    attrs = {name: value for name, value in parameters.items() if name not in _SCHEDULING}
+    for name, value in attrs.items():
+        if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "tensor"):
+            try:
+                attrs[name] = parse_json(value.encode(), max_items, lambda _: None)
+            except HttpError:
+                detail = f'{op.name} needs {name} as JSON text, such as "[1, 2]".'
+                raise OpError("invalid_attribute", detail, ("parameters", name)) from None
+    count = None if "num_outputs" in op.attrs else attrs.pop("num_outputs", None)
+    for index, port in enumerate(op.outputs):
+        # Naming an optional output asks for it.
+        if port.optional and port.name in named_outputs and "num_outputs" not in parameters:
+            count = index + 1
+    return {"attrs": attrs, "num_outputs": count}
+
+
+def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: Claim) -> tuple[Job, Writer]:
+    written = headers.get(HEADER_LENGTH)
+    if written is not None and not (written.isdigit() and len(written) < 20 and int(written) <= len(body)):
+        detail = f"Inference-Header-Content-Length must be a length within the body's {len(body)} bytes."
+        raise HttpError(400, "malformed_body", detail)
+    length = len(body) if written is None else int(written)
+    request: InferenceRequest = validated(InferenceRequest, parse_json(bytes(body[:length]), max_items, claim))
+    tensors, parameters = _tensors(request["inputs"], memoryview(body)[length:]), request.get("parameters") or {}
+    binary = parameters.get("binary_data_output") is True
+    wanted = {
+        output["name"]: (output.get("parameters") or {}).get("binary_data", binary)
+        for output in request.get("outputs") or ()
+    }
+
+    target, verb = served.target, _verb(served)
+    message: dict[str, Any] = {"inputs": tensors}
+    if served.gradient:
+        inputs, outputs = (target.graph.inputs, target.graph.outputs) if isinstance(target, Model) else ((), ())
+        seeds = _split_gradients([*tensors], inputs)
+        message["output_grads"] = {output: tensors.pop(name) for name, output in seeds.items()}
+        if wanted:
+            message["wrt"] = [*_split_gradients([*wanted], outputs).values()]
+    if isinstance(target, Model):
+        if unknown := parameters.keys() - _SCHEDULING - {"content_type"}:
+            raise OpError("unknown_attribute", f"A loaded model takes no parameter {quoted(min(unknown))}.")
+        if wanted and not served.gradient:
+            message["outputs"] = [*wanted]
+        job = model_job(target.graph, verb, message)
+    else:
+        if wanted or served.gradient or not _SCHEDULING.issuperset(parameters):
+            message |= _op_fields(target, parameters, [*wanted, *message.get("output_grads", ())], max_items)
+        job = op_job(target, verb, message)
+
+    head = {"model_name": served.name, "model_version": served.version}
+    if identifier := request.get("id"):
+        head["id"] = identifier
+    # General clients offer several codings by habit, and compressing floats would only slow them down.
+    coding = headers.get(b"accept-encoding")
+    return job, _Writer(head, wanted, binary, coding if coding in _WINDOW_BITS else None)
+
+
+def _verb(served: Served) -> Verb:
+    return "gradient" if served.gradient else "run"
+
+
+def _has_binary(headers: Headers) -> bool:
+    return HEADER_LENGTH in headers
+
+
+def _endpoint(catalogue: Catalogue, name: str, version: str | None = None) -> Endpoint:
+    served = find_served(catalogue, name, version)
+    label = f"{'model' if isinstance(served.target, Model) else 'op'}:{served.target.name}"
+    return Endpoint(label, _verb(served), functools.partial(_read, served, catalogue.settings.max_items), _has_binary)
+
+
+ROUTES = [Route("/v2/models/{name}/infer", _endpoint), Route("/v2/models/{name}/versions/{version}/infer", _endpoint)]

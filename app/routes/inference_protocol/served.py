@@ -1,0 +1,56 @@
+"""Which op or model a name under /v2 stands for."""
+
+from typing import NamedTuple
+
+from app.exchange import Catalogue
+from ops.errors import NotFoundError, quoted, suggestion
+from ops.graph.model import Model
+from ops.registry import all_ops, find
+from ops.schema import Op
+
+GRADIENT_MODEL = ".gradient"
+GRADIENT_TENSOR = "_grad"
+
+
+class Served(NamedTuple):
+    target: Op | Model
+    gradient: bool
+
+    @property
+    def name(self) -> str:
+        return self.target.name + GRADIENT_MODEL * self.gradient
+
+    @property
+    def version(self) -> str:
+        return self.target.version if isinstance(self.target, Model) else "1"
+
+
+def all_served(catalogue: Catalogue) -> list[Served]:
+    targets: list[Op | Model] = [
+        *catalogue.models.values(),
+        *(op for op in all_ops() if op.name not in catalogue.models),
+    ]
+    return [
+        Served(target, gradient)
+        for target in targets
+        for gradient in (False, True)
+        if not gradient or isinstance(target, Model) or target.gradient is not None
+    ]
+
+
+def find_served(catalogue: Catalogue, name: str, version: str | None = None) -> Served:
+    stem = name if name in catalogue.models else name.removesuffix(GRADIENT_MODEL)
+    try:
+        served = Served(catalogue.models.get(stem) or find(stem), stem != name)
+    except NotFoundError:
+        known = [*catalogue.models, *(op.name for op in all_ops())]
+        raise NotFoundError(
+            "unknown_model", f"There is no model or op {quoted(stem)}.{suggestion(stem, known)}"
+        ) from None
+    if served.gradient and isinstance(served.target, Op) and served.target.gradient is None:
+        raise NotFoundError("unknown_model", f"There is no model {quoted(name)}: {served.target.name} has no gradient.")
+    if version not in (None, served.version):
+        raise NotFoundError(
+            "unknown_model", f"{quoted(served.name)} has version {served.version}, not {quoted(version)}."
+        )
+    return served
