@@ -1,10 +1,11 @@
 """Stand-ins, for use on blocks, for the NumPy calls that miss its vector loops."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ops.blocks import THREADED_BLOCK
+from ops.blocks import THREADED_BLOCK, Chain, Link
 from opserve.dtypes import Array, DType
 
 _BITS = {size: np.dtype(f"int{8 * size}") for size in (1, 2, 4, 8)}
@@ -42,3 +43,42 @@ def select(mask: Array, chosen: Array, otherwise: Array, out: Array) -> None:
 def uniform(block: Array) -> bool:
     """Whether the block is one broadcast value, `block.flat[0]`."""
     return block.size == 1 or not any(block.strides)
+
+
+def patch(mask: Array, formula: Callable[..., Array], *blocks: Array, out: Array) -> None:
+    """Replace `out` with a slower formula where `mask` holds, which should be seldom."""
+    if mask.any():
+        out[mask] = formula(*[block[mask] for block in blocks])
+
+
+def flip_sign(by: Array, out: Array) -> None:
+    """Negate `out` where `by` has its sign bit set."""
+    signs = np.bitwise_and(bits(by), -(1 << (8 * by.itemsize - 1)))
+    np.bitwise_xor(bits(out), signs, out=bits(out))
+
+
+def scaled(block: Array, factor: float, out: Array | None = None) -> Array:
+    """`block` times an attribute, which may lie outside the range of float32."""
+    if 1e-37 < abs(factor) < 1e38:
+        return np.multiply(block, factor, out=out)
+    return np.multiply(block, np.float64(factor), out=np.empty(block.shape, block.dtype) if out is None else out)
+
+
+def polynomial(coefficients: Sequence[float], x: Array, out: Array | None = None) -> Array:
+    """Horner's rule, from the highest power. A leading 1 saves a pass. `out` must not be `x`."""
+    first, second, *rest = coefficients
+    if first == 1:
+        out = np.add(x, second, out=out)
+    else:
+        out = np.multiply(x, first, out=out)
+        out += second
+    for coefficient in rest:
+        out *= x
+        out += coefficient
+    return out
+
+
+def blockwise(kernel: Callable[..., None], first: Array, *others: Array) -> Array:
+    """An elementwise kernel's result on whole arrays, with the dtype and shape of the first."""
+    link = Link(kernel, tuple(range(1 + len(others))), 1 + len(others), lambda error: error)
+    return Chain(first.shape, [link], [first.dtype], []).run([first, *others])[0]
