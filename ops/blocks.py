@@ -22,6 +22,10 @@ ELEMENTS_PER_THREAD = 262_144
 CHAIN_BYTES = 1 << 20
 # Temporaries inside a kernel, in bytes for each element of a block.
 KERNEL_SCRATCH = 128
+# The same for each input of a chain, which may be copied to align it and again to widen it.
+INPUT_SCRATCH = 16
+# Up to this many elements, following the inputs' order in memory saves less than finding it costs.
+LAYOUT_MATTERS = 2048
 
 
 class Link(NamedTuple):
@@ -53,29 +57,37 @@ class Chain:
         self.outputs = outputs
         self.scratch = scratch
         self._buffers = (*outputs, *scratch)
-        self._live_bytes = sum(dtype.itemsize for dtype in self._buffers)
-        self._shrink = min(8, max(1, self._live_bytes * BLOCK // CHAIN_BYTES))
+        self._shrink = min(8, max(1, sum([dtype.itemsize for dtype in self._buffers]) * BLOCK // CHAIN_BYTES))
+        self._one_block = self.size * self._shrink <= BLOCK
+        self.reuses_memory = not self._one_block
+        """Whether takeovers are honoured. They save nothing while the result fits the cache."""
 
     def _division(self) -> tuple[int, int]:
         """The number of threads and the length of a block."""
         threads = max(1, min(thread_count(), self.size // ELEMENTS_PER_THREAD))
         return threads, (THREADED_BLOCK if threads > 1 else BLOCK) // self._shrink
 
-    @property
-    def scratch_bytes(self) -> int:
+    def scratch_bytes(self, inputs: int) -> int:
         threads, block = self._division()
-        return threads * min(block, self.size) * (self._live_bytes + KERNEL_SCRATCH)
+        buffers = sum([dtype.itemsize for dtype in self._buffers])
+        return threads * min(block, self.size) * (buffers + inputs * INPUT_SCRATCH + KERNEL_SCRATCH)
 
     def run(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover] | None = None) -> list[Array]:
-        if self.size * self._shrink > BLOCK:
+        if not self._one_block:
             return self._run_blocks(arrays, takeovers or {})
         shape = self.shape or (1,)
         registers = [x if x.shape == shape else _stretched(x, shape) for x in arrays]
-        registers += [np.empty(shape, dtype) for dtype in self._buffers]
-        if self.size:
-            self._apply([*registers, None])
-        results = registers[len(arrays) : len(arrays) + len(self.outputs)]
+        if self.size > LAYOUT_MATTERS and (order := _memory_order(arrays, shape)):
+            return _transposed(self._run_block(_transposed(registers, order)), _inverse(order))
+        results = self._run_block(registers)
         return results if self.shape else [result.reshape(()) for result in results]
+
+    def _run_block(self, inputs: list[Array]) -> list[Array]:
+        shape = inputs[0].shape
+        buffers = [np.empty(shape, dtype) for dtype in self._buffers]
+        if self.size:
+            self._apply([*inputs, *buffers, None])
+        return buffers[: len(self.outputs)]
 
     def _apply(self, registers: Sequence[Array | None]) -> None:
         for kernel, reads, writes, explain in self.links:
@@ -87,7 +99,7 @@ class Chain:
     def _run_blocks(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover]) -> list[Array]:
         # Walk the axes in the order that the inputs have in memory, and lay the outputs out likewise.
         order = _memory_order(arrays, self.shape)
-        inputs = [(x if x.shape == self.shape else _stretched(x, self.shape)).transpose(order) for x in arrays]
+        inputs = _transposed([x if x.shape == self.shape else _stretched(x, self.shape) for x in arrays], order)
         shape = inputs[0].shape
         outputs, staged = [], []
         for index, dtype in enumerate(self.outputs):
@@ -103,8 +115,7 @@ class Chain:
             whole = [x.reshape(-1) for x in whole]
         threads, block = self._division()
         share(functools.partial(self._work, whole, staged, block), _cuts(whole[0].shape, block), threads)
-        restored = sorted(range(len(order)), key=order.__getitem__)
-        return [output.transpose(restored) for output in outputs]
+        return _transposed(outputs, _inverse(order))
 
     def _work(self, whole: list[Array], staged: list[int], block: int, cuts: Iterator[tuple[Any, ...]]) -> None:
         buffers = [np.empty(block, dtype) for dtype in (*self.scratch, *(whole[index].dtype for index in staged))]
@@ -128,18 +139,36 @@ class Chain:
 
 
 def _stretched(array: Array, shape: Shape) -> Array:
-    if array.size == 1:
-        # Several times faster than broadcast_to, which matters to small calls.
-        return np.ndarray(shape, array.dtype, array.tobytes(), 0, (0,) * len(shape))
-    return np.broadcast_to(array, shape)
+    if not array.flags.c_contiguous:
+        return np.broadcast_to(array, shape)
+    # Several times faster than broadcast_to, which matters to small calls.
+    memory = array if array.size > 1 else array.tobytes()
+    return np.ndarray(shape, array.dtype, memory, 0, _stretched_strides(array.shape, array.itemsize, len(shape)))
+
+
+@functools.lru_cache(maxsize=256)
+def _stretched_strides(shape: Shape, itemsize: int, rank: int) -> tuple[int, ...]:
+    own = [0 if size == 1 else itemsize * math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)]
+    return (*[0] * (rank - len(shape)), *own)
 
 
 def _memory_order(arrays: Sequence[Array], shape: Shape) -> list[int]:
-    axes = range(len(shape))
+    """The axes of the first input that is not broadcast, from its longest stride down. Empty for C order."""
     for x in arrays:
-        if x.shape == shape and all(stride or size == 1 for stride, size in zip(x.strides, shape, strict=True)):
-            return list(axes) if x.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(x.strides[axis]))
-    return list(axes)
+        if x.shape == shape:
+            if x.flags.c_contiguous:
+                break
+            if all(stride or size == 1 for stride, size in zip(x.strides, shape, strict=True)):
+                return sorted(range(len(shape)), key=lambda axis: -abs(x.strides[axis]))
+    return []
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _transposed(arrays: list[Array], order: list[int]) -> list[Array]:
+    return [x.transpose(order) for x in arrays] if order else arrays
 
 
 def _cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ops.errors import KernelError, LimitError, OpError, require
-from ops.schema import Op, Rule, spread
+from ops.halves import convert_into, converted
+from ops.schema import Op, Port, Rule, spread
 from ops.spec import Shape, Spec, Tensor, broadcast_shape
-from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, MAX_RANK, NAMES, Array, DType, cast, widened
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
 
 # Work is counted in flops of a matrix product, the fastest thing a kernel does. These are the prices of the rest.
 WORK_PER_ELEMENT = 64
@@ -27,6 +28,12 @@ def float_holding(dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize <= 2 else FLOAT64
 
 
+def input_ports(op: Op, count: int) -> tuple[Port, ...]:
+    """The ports, with a variadic one repeated to take `count` arguments."""
+    ports = op.inputs
+    return ports if count == len(ports) else ports + ports[-1:] * (count - len(ports))
+
+
 @functools.cache
 def _keywords(rule: Rule) -> frozenset[str] | None:
     parameters = inspect.signature(rule).parameters.values()
@@ -37,8 +44,6 @@ def _keywords(rule: Rule) -> frozenset[str] | None:
 
 class Call:
     """`inputs` holds a Spec for each argument, the array where it decides a shape, and None where it is skipped."""
-
-    __slots__ = ("attrs", "inputs", "op", "output_count", "outputs")
 
     def __init__(
         self, op: Op, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], output_count: int | None = None
@@ -149,30 +154,40 @@ class Call:
         except Exception as error:
             raise self.op.explain(error)  # noqa: B904
 
+    @functools.cached_property
     def read(self) -> list[Tensor]:
         """The inputs whose data the kernel reads."""
-        ports = spread(self.op.inputs, len(self.inputs))
-        return [x for (_, port), x in zip(ports, self.inputs, strict=True) if x is not None and not port.shape_only]
+        ports = input_ports(self.op, len(self.inputs))
+        return [x for port, x in zip(ports, self.inputs, strict=True) if x is not None and not port.shape_only]
 
-    @property
+    @functools.cached_property
+    def written(self) -> int:
+        """The number of elements in the outputs."""
+        return sum(spec.size for spec in self.outputs)
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """The number read and written."""
+        return self.written + sum(tensor.size for tensor in self.read)
+
+    @functools.cached_property
     def flops(self) -> int:
         flops = self.op.flops
         if callable(flops):
             return self._measure(flops)
         if flops is None:
             flops = 0 if self.op.moves_data else 1
-        return flops * max(tensor.size for tensor in (*self.read(), *self.outputs))
+        return flops * max(tensor.size for tensor in (*self.read, *self.outputs))
 
-    @property
+    @functools.cached_property
     def work(self) -> int:
-        elements = sum(tensor.size for tensor in (*self.read(), *self.outputs))
         beyond = self._measure(self.op.work) if self.op.work else self.flops
-        return beyond + WORK_PER_ELEMENT * elements + WORK_PER_CALL * len(self.outputs)
+        return beyond + WORK_PER_ELEMENT * self.elements + WORK_PER_CALL * len(self.outputs)
 
-    @property
+    @functools.cached_property
     def scratch(self) -> int:
         """Bytes that a whole-array kernel holds at its peak, beyond its inputs and outputs."""
-        tensors = (*self.read(), *self.outputs)
+        tensors = (*self.read, *self.outputs)
         widening = 0 if self.op.moves_data else sum(4 * x.size for x in tensors if widened(x.dtype) != x.dtype)
         if self.op.scratch:
             return widening + self._measure(self.op.scratch) * (2 if widening else 1)
@@ -182,6 +197,7 @@ class Call:
         named = self._named(self.op.kernel)
         return functools.partial(self.op.kernel, **named) if named else self.op.kernel
 
+    @functools.cached_property
     def block_kernel(self) -> Rule:
         """An elementwise kernel with its attributes bound, taking and filling blocks of the call's own dtypes."""
         kernel = self._bound_kernel()
@@ -194,42 +210,50 @@ class Call:
 
         def converting(*blocks: Array | None, out: Array) -> None:
             dtypes = iter(computed)
-            inputs = [None if block is None else cast(block, next(dtypes)) for block in blocks]
+            inputs = [None if block is None else converted(block, next(dtypes)) for block in blocks]
             result = out if out.dtype == computed[-1] else np.empty(out.shape, computed[-1])
             kernel(*inputs, out=result)
             if result is not out:
-                out[...] = cast(result, out.dtype)
+                convert_into(out, result)
 
         return converting
 
+    @functools.cached_property
     def array_kernel(self) -> Callable[[Sequence[Array | None]], list[Array]]:
         """A whole-array kernel with its attributes bound, whose results are just what `outputs` promises."""
         op, outputs, kernel = self.op, self.outputs, self._bound_kernel()
-        if not any(spec.size for spec in outputs):
+        if not self.written:
             return lambda _: [np.empty(spec.shape, spec.dtype) for spec in outputs]
+        widens = not op.moves_data and any(x.dtype in HALVES for x in self._given())
+        shares, count, first = op.view, len(outputs), outputs[0]
 
         def run(arrays: Sequence[Array | None]) -> list[Array]:
-            if not op.moves_data:
-                arrays = [None if x is None else x.astype(widened(x.dtype), copy=False) for x in arrays]
+            if widens:
+                arrays = [None if x is None else converted(x, widened(x.dtype)) for x in arrays]
             try:
                 returned = kernel(*arrays)
             except Exception as error:
                 raise op.explain(error)  # noqa: B904
-            returned = returned[: len(outputs)] if isinstance(returned, list | tuple) else [returned]
-            if len(returned) < len(outputs):
-                raise KernelError("op_failed", f"{op.name} gave {len(returned)} outputs in place of {len(outputs)}.")
+            if count == 1 and type(returned) is np.ndarray and (returned.dtype, returned.shape) == first:
+                return [returned if shares else _apart(returned, arrays)]
+            returned = returned[:count] if isinstance(returned, list | tuple) else [returned]
+            if len(returned) < count:
+                raise KernelError("op_failed", f"{op.name} gave {len(returned)} outputs in place of {count}.")
             results: list[Array] = []
             for value, spec in zip(returned, outputs, strict=True):
-                result = cast(np.asarray(value), spec.dtype)
+                result = converted(np.asarray(value), spec.dtype)
                 if result.shape != spec.shape:
                     detail = f"{op.name} gave the shape {list(result.shape)}, but its rule says {list(spec.shape)}."
                     raise KernelError("op_failed", detail)
-                # The planner lets later nodes overwrite a result, so only a declared view may share memory.
-                if not op.view and any(
-                    x is not None and np.may_share_memory(result, x) for x in (*arrays, *results[-8:])
-                ):
-                    result = result.copy()
-                results.append(result)
+                results.append(result if shares else _apart(result, (*arrays, *results[-8:])))
             return results
 
         return run
+
+
+def _apart(result: Array, others: Sequence[Array | None]) -> Array:
+    """The planner lets later nodes overwrite a result, so only a declared view may share memory."""
+    for other in others:
+        if other is not None and np.may_share_memory(result, other):
+            return result.copy(order="K")
+    return result

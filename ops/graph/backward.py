@@ -1,16 +1,17 @@
 """The backward pass: each step's gradient maker, appended to the trace as ordinary steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
+from ops.call import Call, input_ports
 from ops.errors import OpError
 from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
 from ops.graph.graph import Origin
 from ops.graph.trace import Step, Trace
 from ops.registry import find
-from ops.schema import Op, spread
+from ops.schema import Op
 from ops.spec import Spec
 from opserve.dtypes import FLOATS, DType, widened
 
@@ -33,28 +34,36 @@ def node_attrs(node: Node, forward: Forward) -> dict[str, Any]:
     return inherited | node.attrs
 
 
+def _carriers(step: Step, varying: Container[int]) -> list[tuple[int, int]]:
+    """The position and value of each varying input through which a gradient can pass."""
+    ports = input_ports(step.call.op, len(step.inputs))
+    return [(k, x) for k, x in enumerate(step.inputs) if x is not None and x in varying and not ports[k].no_gradient]
+
+
 class Backward:
     """Gradients of half-precision values travel as float32 and are rounded once, at the end."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._gradients: dict[int, int] = {}
+        self._expressions: dict[tuple[Call, tuple[bool, ...]], tuple[Forward, list[Expression]]] = {}
+        self._attrs: dict[tuple[Call, Node], dict[str, Any]] = {}
         self._casts: dict[tuple[int, DType], int] = {}
 
     def run(self, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> list[int]:
         """The gradient of each of `wrt`, given pairs of a value and the gradient that arrives at it."""
         trace = self._trace
-        steps = list(trace.steps)
         varying = set(wrt)
-        for step in steps:
-            if any(value in varying for _, value in self._carriers(step)):
-                varying.update(value for value in step.outputs if trace.specs[value].dtype in FLOATS)
+        reached = []
+        for step in trace.steps:
+            if not varying.isdisjoint(step.inputs) and (wanted := _carriers(step, varying)):
+                varying.update([value for value in step.outputs if trace.specs[value].dtype in FLOATS])
+                reached.append((step, wanted))
         for value, seed in seeds:
             self._accumulate(value, seed, Origin())
-        for step in reversed(steps):
-            wanted = [(position, value) for position, value in self._carriers(step) if value in varying]
-            if wanted and any(value in self._gradients for value in step.outputs):
-                self._differentiate(step, wanted)
+        for step, wanted in reversed(reached):
+            if any(flowing := tuple([value in self._gradients for value in step.outputs])):
+                self._differentiate(step, wanted, flowing)
         return [
             self._cast(self._gradients[value], trace.specs[value].dtype)
             if value in self._gradients
@@ -62,25 +71,23 @@ class Backward:
             for value in wrt
         ]
 
-    @staticmethod
-    def _carriers(step: Step) -> Iterator[tuple[int, int]]:
-        """The position and value of each input through which a gradient can pass."""
-        for position, (_, port) in enumerate(spread(step.call.op.inputs, len(step.inputs))):
-            if (value := step.inputs[position]) is not None and not port.no_gradient:
-                yield position, value
-
-    def _differentiate(self, step: Step, wanted: Sequence[tuple[int, int]]) -> None:
+    def _made(self, step: Step, flowing: tuple[bool, ...]) -> tuple[Forward, list[Expression]]:
         call = step.call
-        forward = Forward(
-            [Spec(widened(x.dtype), x.shape) if isinstance(x, Spec) else x for x in call.inputs],
-            [Spec(widened(spec.dtype), spec.shape) for spec in call.outputs],
-            call.attrs,
-            [value in self._gradients for value in step.outputs],
-        )
-        try:
-            expressions = gradient_expressions(call.op, forward)
-        except OpError as error:
-            raise step.origin.blame(error)  # noqa: B904
+        if (call, flowing) not in self._expressions:
+            forward = Forward(
+                [Spec(widened(x.dtype), x.shape) if isinstance(x, Spec) else x for x in call.inputs],
+                [Spec(widened(spec.dtype), spec.shape) for spec in call.outputs],
+                call.attrs,
+                flowing,
+            )
+            try:
+                self._expressions[call, flowing] = forward, gradient_expressions(call.op, forward)
+            except OpError as error:
+                raise step.origin.blame(error)  # noqa: B904
+        return self._expressions[call, flowing]
+
+    def _differentiate(self, step: Step, wanted: Sequence[tuple[int, int]], flowing: tuple[bool, ...]) -> None:
+        forward, expressions = self._made(step, flowing)
         emitted: dict[Node, tuple[int, ...]] = {}
         for position, value in wanted:
             expression = expressions[position] if position < len(expressions) else None
@@ -102,18 +109,19 @@ class Backward:
             if value in self._gradients:
                 return self._gradients[value]
             return trace.filled(forward.outputs[expression.index], 0)
-        if not isinstance(expression, Node | NodeOutput):
+        if not isinstance(expression, (Node, NodeOutput)):
             return trace.constant(np.asarray(expression))
         node, index = (expression, 0) if isinstance(expression, Node) else (expression.node, expression.index)
         if node not in emitted:
             op = find(node.op)
-            untyped = {k: x for k, x in enumerate(node.inputs) if isinstance(x, int | float | list | tuple)}
+            untyped = {k: x for k, x in enumerate(node.inputs) if isinstance(x, (int, float, list, tuple))}
             inputs = [
                 None if k in untyped else self._emit(x, step, forward, emitted) for k, x in enumerate(node.inputs)
             ]
             for position, numbers in untyped.items():
                 inputs[position] = trace.constant(np.array(numbers, trace.demanded(op, inputs, position)))
-            attrs = op.read_attrs(node_attrs(node, forward))
+            if (attrs := self._attrs.get((step.call, node))) is None:
+                attrs = self._attrs[step.call, node] = op.read_attrs(node_attrs(node, forward))
             emitted[node] = trace.add(op, inputs, attrs, step.origin, node.num_outputs)
         return emitted[node][index]
 

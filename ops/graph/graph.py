@@ -9,6 +9,7 @@ from ops.call import MAX_OUTPUTS
 from ops.errors import NotFoundError, OpError, Place, quoted, suggestion
 from ops.registry import find
 from ops.schema import Op, spread
+from ops.spec import Spec, spec_of
 from opserve.dtypes import Array, DType
 
 
@@ -76,8 +77,10 @@ class Graph:
     """The inputs that go straight to a port that decides a shape."""
     without_gradient: frozenset[str] = field(init=False)
     """The inputs that are read only where there is no gradient."""
+    weight_specs: dict[int, Spec] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}
         deciding, refusing, passing = (set[int | None]() for _ in range(3))
         for node in self.nodes:
             for (_, port), value in zip(spread(node.op.inputs, len(node.inputs)), node.inputs, strict=True):

@@ -1,13 +1,15 @@
 """A checked question with the program that answers it, and the cache of them."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ops.budget import Budget
 from ops.cache import BoundedCache
+from ops.call import input_ports
 from ops.errors import LimitError, OpError
 from ops.graph.backward import Backward
 from ops.graph.graph import Graph
@@ -132,7 +134,7 @@ def make_plan(
             feeds += [seed for _, seed in seeded]
         results += Backward(trace).run(seeded, [value for _, value in wrt])
 
-    cost = _cost(trace.steps_behind(results, set(graph.weights)), graph.weights)
+    cost = _cost(trace.steps_behind(results, graph.weights), trace, graph.weights)
     if optimisations.fold:
         computed = trace.steps_behind(results, trace.foldable)
         for value in (*results, *(value for step in computed for value in step.inputs)):
@@ -190,16 +192,17 @@ def _seed(
     return seeded
 
 
-def _cost(steps: Sequence[Step], weights: Mapping[int, Array]) -> Cost:
+def _cost(steps: Sequence[Step], trace: Trace, weights: Container[int]) -> Cost:
     parameters = {
-        value: tensor.nbytes
+        value
         for call, values, _, _ in steps
-        for (_, port), value, tensor in zip(spread(call.op.inputs, len(values)), values, call.inputs, strict=True)
-        if tensor is not None and (port.parameter or value in weights)
+        for port, value in zip(input_ports(call.op, len(values)), values, strict=True)
+        if value is not None and (port.parameter or value in weights)
     }
+    calls = Counter(step.call for step in steps).items()
     return Cost(
-        sum(step.call.flops for step in steps),
-        sum(tensor.nbytes for step in steps for tensor in step.call.read()),
-        sum(spec.nbytes for step in steps for spec in step.call.outputs),
-        sum(parameters.values()),
+        sum(count * call.flops for call, count in calls),
+        sum(count * tensor.nbytes for call, count in calls for tensor in call.read),
+        sum(count * spec.nbytes for call, count in calls for spec in call.outputs),
+        sum(trace.specs[value].nbytes for value in parameters),
     )
