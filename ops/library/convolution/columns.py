@@ -14,13 +14,15 @@ from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import _cuts as cuts
-from ops.library.convolution.window import Axes, allocate, window_counts
+from ops.library.convolution.window import Axes, Axis, allocate, window_counts
 from opserve.dtypes import FLOAT64
 
-_PIECE = 1 << 17
+_PIECE = 1 << 19
 _ROWS_FOR_FULL_SPEED = 512
 _FEW_CHANNELS = 8
 _SHORT_ROW = 16
+_TERMS = 4096
+"""The most positions that one product sums in the input's precision."""
 
 Index = tuple[Any, ...]
 
@@ -43,7 +45,8 @@ def _order(rank: int, planar: bool) -> list[int]:
 
 
 def _product(left: Array, right: Array, out: Array) -> None:
-    # matmul leaves BLAS for a slow loop when there is nothing to sum.
+    # matmul leaves BLAS for a slow loop when a vector is broadcast, or there is nothing to sum.
+    left = left.copy() if 0 in left.strides[1:] else left
     (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
 
 
@@ -157,9 +160,21 @@ def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> 
     return _joined(y)
 
 
-def spread(y: Array, w: Array, axes: Axes, group: int) -> Array:
+def _mirrored(axis: Axis) -> Axis:
+    """The window that gathers what `axis` spreads, at a stride of 1."""
+    reach = (axis.kernel - 1) * axis.dilation
+    return axis._replace(size=axis.windows, windows=axis.size, before=reach - axis.before, after=reach - axis.after)
+
+
+def spread(y: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     unfolding = Unfolding(y, w.shape, axes, group)
+    filters = len(w) // group
+    same_size = all(axis.stride == 1 and axis.size == axis.windows for axis in axes)
+    # Gathering is a copy where spreading is a sum. The padding that it adds would make NaN of an infinite weight.
+    if same_size and filters <= 2 * w.shape[1] and 4 * w.size < y.size and np.isfinite(w).all():
+        flipped = np.flip(w, tuple(range(2, w.ndim))).reshape(group, filters, *w.shape[1:]).swapaxes(1, 2)
+        return convolve(y, flipped.reshape(-1, filters, *w.shape[2:]), bias, tuple(map(_mirrored, axes)), group)
     weights, features = unfolding.weight_matrix(w), _split(y, group)
     x = unfolding.zeros(tuple(axis.size for axis in axes), y)
     padded = x if unfolding.unpadded else unfolding.zeros(tuple(axis.extent for axis in axes), y)
@@ -173,6 +188,8 @@ def spread(y: Array, w: Array, axes: Axes, group: int) -> Array:
     if padded is not x:
         inner, outer = unfolding.overlap()
         x[inner] = padded[outer]
+    if bias is not None:
+        x += bias.reshape(group, *[1] * (len(axes) + 1), -1)
     return _joined(x)
 
 
@@ -180,8 +197,10 @@ def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Arr
     """The adjoint of `convolve` in w."""
     unfolding = Unfolding(x, w_shape, axes, group)
     features = _split(y, group)
-    long_sum = math.prod(unfolding.positions[1:]) > 16 * unfolding.rows
+    long_sum = math.prod(unfolding.positions[1:]) > 16 * min(unfolding.rows, _TERMS)
     total = np.zeros((group, w_shape[0] // group, unfolding.depth), FLOAT64 if long_sum else x.dtype)
     for index, matrix in unfolding.unfold(x):
-        total[index[0]] += _rows(features[index]).mT @ matrix
+        rows = _rows(features[index])
+        for start in range(0, rows.shape[1], _TERMS):
+            total[index[0]] += rows[:, start : start + _TERMS].mT @ matrix[:, start : start + _TERMS]
     return unfolding.weights_of(total)

@@ -1,23 +1,21 @@
 """Conv and ConvTranspose. Each is the other's adjoint, so they share their geometry and their gradients."""
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.library.convolution import columns
+from ops.library.convolution.convolution import Convolution
 from ops.library.convolution.window import (
     WINDOW_DOC,
     AutoPad,
-    Axes,
     draw_window,
     listed,
     padding_before,
     slide,
     spatial_sizes,
-    window_counts,
 )
 from ops.spec import require_shape
 from ops.summation import accurate_sum
@@ -30,53 +28,6 @@ group: The number of equal sets of channels that are convolved apart.
 """
 _TRANSPOSE_DOC = f"{_DOC}W: The filters, as (input channels, output channels / group, *kernel).\n"
 _SIGNED_PADS_DOC = "pads: The padding at the start of each spatial axis, then at the end of each. A negative one crops."
-
-
-class Convolution(NamedTuple):
-    """A checked convolution from `image` to `features`. A transposed one runs the other way."""
-
-    image: Shape
-    filters: Shape
-    axes: Axes
-    group: int
-
-    @property
-    def features(self) -> Shape:
-        return (self.image[0], self.filters[0], *window_counts(self.axes))
-
-    @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.features) * math.prod(self.filters[1:])
-
-    @property
-    def _padded(self) -> int:
-        return math.prod(self.image[:2]) * math.prod(max(axis.extent, axis.size + axis.kernel) for axis in self.axes)
-
-    @property
-    def work(self) -> int:
-        places = max(math.prod(window_counts(self.axes)), 1)
-        unfolded = math.prod(self.image[:2]) * places * math.prod(self.filters[2:])
-        return self.flops + 256 * unfolded + 64 * self._padded
-
-    def scratch(self, itemsize: int) -> int:
-        piece = min(columns.piece_size(self.filters), self.flops)
-        return itemsize * (2 * self._padded + math.prod(self.features) + 3 * math.prod(self.filters) + 2 * piece)
-
-    def forward(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        if not self.flops:
-            return _biased(np.zeros(self.features, x.dtype), bias)
-        return columns.convolve(x, w, bias, self.axes, self.group)
-
-    def transposed(self, y: Array, w: Array, bias: Array | None = None) -> Array:
-        return _biased(
-            columns.spread(y, w, self.axes, self.group) if self.flops else np.zeros(self.image, y.dtype), bias
-        )
-
-
-def _biased(y: Array, bias: Array | None) -> Array:
-    if bias is not None:
-        y += bias.reshape(-1, *[1] * (y.ndim - 2))
-    return y
 
 
 def _kernel(x: Shape, w: Shape, kernel_shape: Ints | None) -> Shape:
@@ -146,7 +97,7 @@ def _samples(draw: Draw, transposed: bool = False) -> Sample:
     onnx=True,
     params=["W", "B"],
     gradient=_conv_gradients,
-    example=Sample([[[1.0, 2.0, 3.0, 4.0]]], [[[1.0, -2.0]]], [0.5]),
+    example=Sample([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]], [[[[1.0, -2.0]]]], [0.5]),
     samples=_samples,
     large=lambda draw: Sample(
         draw.floats((4, 64, 56, 56)), draw.floats((64, 64, 3, 3)), draw.floats((64,)), pads=[1, 1, 1, 1]
@@ -165,7 +116,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    return Convolution(x.shape, w.shape, axes, group).forward(x, w, b)
+    return Convolution(x.shape, w.shape, axes, group).apply(x, w, b)
 
 
 def _check_input_gradient(dy: Tensor, w: Tensor, *, input_shape: Ints, **attrs: Any) -> Convolution:
@@ -193,7 +144,7 @@ def conv_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(input_shape[2:], w.shape[2:], strides, dilations, pads)
-    return Convolution(input_shape, w.shape, axes, group).transposed(dy, w)
+    return Convolution(input_shape, w.shape, axes, group).apply(dy, w, transposed=True)
 
 
 def _check_weight_gradient(x: Tensor, dy: Tensor, *, kernel_shape: Ints, group: int, **window: Any) -> Convolution:
@@ -287,7 +238,7 @@ def _transpose_gradients(forward: Forward) -> Gradients:
     onnx=True,
     params=["W", "B"],
     gradient=_transpose_gradients,
-    example=Sample([[[1.0, 2.0, 3.0]]], [[[1.0, 0.5]]], [0.0], strides=[2]),
+    example=Sample([[[[1.0, 2.0], [3.0, 4.0]]]], [[[[1.0, 0.5]]]], [0.0], strides=[1, 2]),
     samples=lambda draw: _samples(draw, transposed=True),
     large=lambda draw: Sample(
         draw.floats((4, 128, 28, 28)), draw.floats((128, 64, 4, 4)), draw.floats((64,)), strides=[2, 2], pads=[1] * 4
@@ -309,7 +260,7 @@ def conv_transpose(
 ) -> Array:
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     output = {"output_padding": output_padding, "output_shape": output_shape}
-    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).transposed(x, w, b)
+    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).apply(x, w, b, transposed=True)
 
 
 @op(
@@ -329,4 +280,4 @@ def conv_transpose_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(dy.shape[2:], w.shape[2:], strides, dilations, pads, cropping=True)
-    return Convolution(dy.shape, w.shape, axes, group).forward(dy, w)
+    return Convolution(dy.shape, w.shape, axes, group).apply(dy, w)

@@ -45,8 +45,9 @@ class Stretch(NamedTuple):
         return self.size == self.length and self.gain == self.per and (self.start, self.end) == (0, 1)
 
     def coordinates(self, method: Method) -> Array:
-        cells, last = np.arange(self.length, dtype=FLOAT64), self.size - 1
-        centred = (cells + 0.5) * self.per / self.gain - 0.5
+        cells: Array = np.arange(self.length, dtype=FLOAT64)
+        last = self.size - 1
+        centred: Array = (cells + 0.5) * self.per / self.gain - 0.5
         match method.coordinate_transformation_mode:
             case "asymmetric":
                 return cells * self.per / self.gain

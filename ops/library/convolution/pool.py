@@ -30,6 +30,7 @@ ceil_mode: Keep a last window that overhangs the padded axis, unless it starts p
 count_include_pad: Count the padding's cells in each mean, as zeros. The overhang of `ceil_mode` counts too,
     unless `pads` is given.
 """
+_IMAGE = [[[[1.0, 3.0, 2.0, 0.0], [-1.0, 1.0, 4.0, 6.0]]]]
 
 
 def _axes(shape: Shape, attrs: dict[str, Any]) -> Axes:
@@ -93,7 +94,7 @@ def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -
     **_costs(separable=False),
     onnx=True,
     gradient=Node("MaxPoolGradient", I(0), O(0), GO(0)),
-    example=Sample([[[1.0, 3.0, 2.0, 0.0]]], kernel_shape=[2], strides=[2]),
+    example=Sample(_IMAGE, kernel_shape=[2, 2], strides=[2, 2]),
     samples=lambda draw: _samples(draw, "storage_order", draw.integer(1, 2)),
     large=_large,
 )
@@ -164,7 +165,7 @@ def max_pool_gradient(
     **_costs(separable=True),
     onnx=True,
     gradient=lambda forward: Node("AveragePoolInputGradient", GO(0), input_shape=forward.inputs[0].shape),
-    example=Sample([[[1.0, 3.0, 2.0, 0.0]]], kernel_shape=[2], strides=[2]),
+    example=Sample(_IMAGE, kernel_shape=[2, 2], strides=[2, 2]),
     samples=lambda draw: _samples(draw, "count_include_pad"),
     large=_large,
 )
@@ -223,7 +224,7 @@ def _global_shape(shape: Shape, at: str = "X") -> Shape:
 _GLOBAL: dict[str, Any] = {
     "shape": lambda x: _global_shape(x.shape),
     "onnx": True,
-    "example": [[[1.0, 3.0, 2.0], [0.0, -1.0, 4.0]]],
+    "example": _IMAGE,
     "samples": lambda draw: Sample(draw.floats((draw.size(), draw.size(), *draw.shape(0, 3, smallest=1)))),
     "large": lambda draw: Sample(draw.floats((8, 512, 14, 14))),
 }

@@ -161,7 +161,7 @@ def _first_by_windows(x: Array, y: Array, axes: Axes, steps: Sequence[int]) -> A
     for window in np.ndindex(y.shape[2:]):
         checkpoint()
         cells = [_window(axis, k)[1] for axis, k in zip(axes, window, strict=True)]
-        if (part := x[(..., *cells)]).size:
+        if (part := x[:, :, *cells]).size:
             found = np.unravel_index(part.reshape(*planes.shape, -1).argmax(-1), part.shape[2:])
             places = ((at.start + k * at.step) * step for at, k, step in zip(cells, found, steps[2:], strict=True))
             indices[(..., *window)] = planes + sum(places)

@@ -173,7 +173,7 @@ def _stored(values: Array, dtype: DType) -> Array:
     onnx=True,
     no_gradient=["roi", "scales"],
     gradient=_gradients,
-    example=Sample([[1.0, 2.0], [3.0, 4.0]], None, None, [2, 4], mode="linear"),
+    example=Sample([[[[1.0, 2.0], [3.0, 4.0]]]], None, None, [1, 1, 2, 4], mode="linear"),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1, 64, 64, 64)), None, None, np.array([1, 64, 128, 128]), mode="linear"),
 )
