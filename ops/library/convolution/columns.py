@@ -7,24 +7,20 @@ kernel's. The order in memory is chosen apart from that, so that copies move lon
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import _cuts as cuts
-from ops.library.convolution.window import Axes, Axis, allocate, window_counts
+from ops.library.convolution.window import Axes, Index, allocate, overlap, window_counts, window_view
 from opserve.dtypes import FLOAT64
 
 _PIECE = 1 << 19
 _ROWS_FOR_FULL_SPEED = 512
 _FEW_CHANNELS = 8
 _SHORT_ROW = 16
-_TERMS = 4096
+_TERMS = 1024
 """The most positions that one product sums in the input's precision."""
-
-Index = tuple[Any, ...]
 
 
 def piece_size(w_shape: Shape) -> int:
@@ -81,16 +77,6 @@ class Unfolding:
         shape = (*self.positions[:2], *sizes, self.cell[0])
         return allocate(shape, like.dtype, _order(self.rank, self.planar), zeroed=True)
 
-    def overlap(self) -> tuple[Index, Index]:
-        """Where the image and the padded image hold the same cells."""
-        inner, outer = [], []
-        for axis in self.axes:
-            start = max(-axis.before, 0)
-            stop = max(min(axis.size, axis.extent - axis.before), start)
-            inner.append(slice(start, stop))
-            outer.append(slice(start + axis.before, stop + axis.before))
-        return (..., *inner, slice(None)), (..., *outer, slice(None))
-
     @property
     def unpadded(self) -> bool:
         return all(axis.before == 0 and axis.extent <= axis.size for axis in self.axes)
@@ -100,16 +86,9 @@ class Unfolding:
         if self.pointwise or (self.unpadded and self.planar != (x.strides[1] == x.itemsize)):
             return image
         padded = self.zeros(tuple(axis.extent for axis in self.axes), x)
-        inner, outer = self.overlap()
+        inner, outer = overlap(self.axes)
         padded[outer] = image[inner]
         return padded
-
-    def windows(self, padded: Array) -> Array:
-        spatial = list(zip(self.axes, padded.strides[2:-1], strict=True))
-        between = [axis.stride * step for axis, step in spatial]
-        within = [axis.dilation * step for axis, step in spatial]
-        strides = (*padded.strides[:2], *between, padded.strides[-1], *within)
-        return as_strided(padded, (*self.positions, *self.cell), strides)
 
     def pieces(self, windows: Array) -> Iterator[tuple[Index, Array, Array]]:
         """Each piece's index, and a buffer for it seen both as windows and as (group, position, depth)."""
@@ -133,7 +112,7 @@ class Unfolding:
         return ((*lead, *at) for at in itertools.product(*map(range, looped)))
 
     def unfold(self, x: Array) -> Iterator[tuple[Index, Array]]:
-        windows = self.windows(self.padded(x))
+        windows = window_view(self.padded(x), self.axes)
         for index, buffer, matrix in self.pieces(windows):
             piece = windows[index]
             if self.pointwise:
@@ -160,25 +139,13 @@ def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> 
     return _joined(y)
 
 
-def _mirrored(axis: Axis) -> Axis:
-    """The window that gathers what `axis` spreads, at a stride of 1."""
-    reach = (axis.kernel - 1) * axis.dilation
-    return axis._replace(size=axis.windows, windows=axis.size, before=reach - axis.before, after=reach - axis.after)
-
-
-def spread(y: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> Array:
+def spread(y: Array, w: Array, axes: Axes, group: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     unfolding = Unfolding(y, w.shape, axes, group)
-    filters = len(w) // group
-    same_size = all(axis.stride == 1 and axis.size == axis.windows for axis in axes)
-    # Gathering is a copy where spreading is a sum. The padding that it adds would make NaN of an infinite weight.
-    if same_size and filters <= 2 * w.shape[1] and 4 * w.size < y.size and np.isfinite(w).all():
-        flipped = np.flip(w, tuple(range(2, w.ndim))).reshape(group, filters, *w.shape[1:]).swapaxes(1, 2)
-        return convolve(y, flipped.reshape(-1, filters, *w.shape[2:]), bias, tuple(map(_mirrored, axes)), group)
     weights, features = unfolding.weight_matrix(w), _split(y, group)
     x = unfolding.zeros(tuple(axis.size for axis in axes), y)
     padded = x if unfolding.unpadded else unfolding.zeros(tuple(axis.extent for axis in axes), y)
-    windows = unfolding.windows(padded)
+    windows = window_view(padded, axes)
     for index, buffer, matrix in unfolding.pieces(windows):
         _product(_rows(features[index]), weights[index[0]], matrix)
         piece = windows[index]
@@ -186,10 +153,8 @@ def spread(y: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> Ar
             cells = piece[part]
             cells += buffer[part]
     if padded is not x:
-        inner, outer = unfolding.overlap()
+        inner, outer = overlap(axes)
         x[inner] = padded[outer]
-    if bias is not None:
-        x += bias.reshape(group, *[1] * (len(axes) + 1), -1)
     return _joined(x)
 
 

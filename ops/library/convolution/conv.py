@@ -80,7 +80,9 @@ def _conv_gradients(forward: Forward) -> Gradients:
 def _samples(draw: Draw, transposed: bool = False) -> Sample:
     sizes, attrs = draw_window(draw)
     kernel = attrs["kernel_shape"] if draw.flag() else attrs.pop("kernel_shape")
-    group, inputs, outputs = draw.choice(1, 1, 2, 3), draw.choice(draw.size(), 1, 9), draw.choice(draw.size(), 1, 9)
+    group, inputs, outputs = draw.choice(1, 1, 2, 3), draw.choice(draw.size(), 9), draw.choice(draw.size(), 9)
+    if draw.integer(0, 3) == 0:
+        group, inputs, outputs = draw.choice(2, 8), 1, 1
     if transposed and draw.flag():
         attrs["output_padding"] = [draw.integer(0, stride - 1) for stride in attrs.get("strides", [1] * len(sizes))]
     if transposed and draw.integer(0, 3) == 0:
@@ -116,7 +118,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    return Convolution(x.shape, w.shape, axes, group).apply(x, w, b)
+    return Convolution(x.shape, w.shape, axes, group).forward(x, w, b)
 
 
 def _check_input_gradient(dy: Tensor, w: Tensor, *, input_shape: Ints, **attrs: Any) -> Convolution:
@@ -144,7 +146,7 @@ def conv_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(input_shape[2:], w.shape[2:], strides, dilations, pads)
-    return Convolution(input_shape, w.shape, axes, group).apply(dy, w, transposed=True)
+    return Convolution(input_shape, w.shape, axes, group).transposed(dy, w)
 
 
 def _check_weight_gradient(x: Tensor, dy: Tensor, *, kernel_shape: Ints, group: int, **window: Any) -> Convolution:
@@ -260,7 +262,7 @@ def conv_transpose(
 ) -> Array:
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     output = {"output_padding": output_padding, "output_shape": output_shape}
-    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).apply(x, w, b, transposed=True)
+    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).transposed(x, w, b)
 
 
 @op(
@@ -280,4 +282,4 @@ def conv_transpose_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(dy.shape[2:], w.shape[2:], strides, dilations, pads, cropping=True)
-    return Convolution(dy.shape, w.shape, axes, group).apply(dy, w)
+    return Convolution(dy.shape, w.shape, axes, group).forward(dy, w)

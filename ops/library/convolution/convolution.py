@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ops import Array, Shape
-from ops.library.convolution import columns, winograd
+from ops.library.convolution import columns, depthwise, winograd
 from ops.library.convolution.window import Axes, window_counts
 
 
@@ -46,15 +46,40 @@ class Convolution(NamedTuple):
             piece = max(piece, winograd.scratch(self.image[0], self.filters, self.axes))
         return itemsize * (2 * self._padded + 2 * math.prod(self.features) + 4 * math.prod(self.filters) + piece)
 
-    def apply(self, x: Array, w: Array, bias: Array | None = None, transposed: bool = False) -> Array:
-        """The features of the image `x`, or if `transposed` the image that the features `x` spread into."""
+    def forward(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        """The features of the image `x`."""
         if not self.flops:
-            y = np.zeros(self.image if transposed else self.features, x.dtype)
-            return y if bias is None else y + bias.reshape(-1, *[1] * len(self.axes))
-        if (
-            winograd.allowed(w)
-            and self._tiled
-            and (finite := winograd.convolve(x, w, bias, self.axes, transposed)) is not None
-        ):
-            return finite
-        return (columns.spread if transposed else columns.convolve)(x, w, bias, self.axes, self.group)
+            return _biased(np.zeros(self.features, x.dtype), bias)
+        if winograd.allowed(w) and self._tiled and (y := winograd.convolve(x, w, bias, self.axes)) is not None:
+            return y
+        if depthwise.applies(w.shape, self.group):
+            return depthwise.convolve(x, w, bias, self.axes)
+        return columns.convolve(x, w, bias, self.axes, self.group)
+
+    def transposed(self, y: Array, w: Array, bias: Array | None = None) -> Array:
+        """The image that the features `y` spread into."""
+        if not self.flops:
+            return _biased(np.zeros(self.image, y.dtype), bias)
+        if winograd.allowed(w) and self._tiled and (x := winograd.convolve(y, w, bias, self.axes, True)) is not None:
+            return x
+        if self._gathers(w):
+            flipped = np.flip(w, tuple(range(2, w.ndim))).reshape(self.group, -1, *w.shape[1:]).swapaxes(1, 2)
+            flipped = flipped.copy().reshape(self.image[1], -1, *w.shape[2:])
+            mirror = Convolution(y.shape, flipped.shape, tuple(axis.mirrored() for axis in self.axes), self.group)
+            return mirror.forward(y, flipped, bias)
+        if depthwise.applies(w.shape, self.group):
+            return _biased(depthwise.spread(y, w, self.axes), bias)
+        return _biased(columns.spread(y, w, self.axes, self.group), bias)
+
+    def _gathers(self, w: Array) -> bool:
+        """Whether to transpose by convolving with flipped filters, which copies windows where spreading adds them."""
+        same_size = all(axis.stride == 1 and axis.size == axis.windows for axis in self.axes)
+        cheap = self.features[1] <= 2 * self.image[1] and 4 * w.size < math.prod(self.features)
+        # The padding that it adds would make NaN of an infinite weight.
+        return same_size and cheap and bool(np.isfinite(w).all())
+
+
+def _biased(y: Array, bias: Array | None) -> Array:
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * (y.ndim - 2))
+    return y

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ops import Array, checkpoint
 from opserve.dtypes import FLOAT64, INT64
@@ -45,9 +46,9 @@ class Stretch(NamedTuple):
         return self.size == self.length and self.gain == self.per and (self.start, self.end) == (0, 1)
 
     def coordinates(self, method: Method) -> Array:
-        cells: Array = np.arange(self.length, dtype=FLOAT64)
+        cells: NDArray[np.float64] = np.arange(self.length, dtype=np.float64)
         last = self.size - 1
-        centred: Array = (cells + 0.5) * self.per / self.gain - 0.5
+        centred = (cells + 0.5) * self.per / self.gain - 0.5
         match method.coordinate_transformation_mode:
             case "asymmetric":
                 return cells * self.per / self.gain

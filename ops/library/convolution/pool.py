@@ -21,7 +21,7 @@ from ops.library.convolution.window import (
     window_counts,
 )
 from ops.spec import require_shape
-from ops.summation import accurate_sum
+from ops.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
 
 _DOC = f"""{WINDOW_DOC}
@@ -237,7 +237,7 @@ _GLOBAL: dict[str, Any] = {
 )
 def global_average_pool(x: Array) -> Array:
     """The mean of each channel of each image, over all axes after the second."""
-    return accurate_sum(x, tuple(range(2, x.ndim)), keepdims=True) / math.prod(x.shape[2:])
+    return wide_mean(x, tuple(range(2, x.ndim)))
 
 
 def _global_average_gradient_shape(dy: Spec, *, input_shape: Ints) -> Shape:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Draw, DType, Ints, Shape, require
 
@@ -36,8 +37,14 @@ class Axis(NamedTuple):
         """The distance from the first window's start to the last one's end."""
         return (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
+    def mirrored(self) -> "Axis":
+        """The window that gathers what this one spreads, at a stride of 1."""
+        reach = (self.kernel - 1) * self.dilation
+        return self._replace(size=self.windows, windows=self.size, before=reach - self.before, after=reach - self.after)
+
 
 Axes = tuple[Axis, ...]
+Index = tuple[Any, ...]
 
 
 def spatial_sizes(shape: Shape, at: str) -> Shape:
@@ -102,6 +109,27 @@ def slide(
 
 def window_counts(axes: Axes) -> Shape:
     return tuple(axis.windows for axis in axes)
+
+
+def overlap(axes: Axes) -> tuple[Index, Index]:
+    """Where an image and its padded form, both (..., *spatial, channel), hold the same cells."""
+    inner, outer = [], []
+    for axis in axes:
+        start = max(-axis.before, 0)
+        stop = max(min(axis.size, axis.extent - axis.before), start)
+        inner.append(slice(start, stop))
+        outer.append(slice(start + axis.before, stop + axis.before))
+    return (..., *inner, slice(None)), (..., *outer, slice(None))
+
+
+def window_view(padded: Array, axes: Axes) -> Array:
+    """A padded image of (..., *spatial, channel) seen as (..., *windows, channel, *kernel)."""
+    lead = padded.ndim - len(axes) - 1
+    spatial = list(zip(axes, padded.strides[lead:-1], strict=True))
+    between = [axis.stride * step for axis, step in spatial]
+    within = [axis.dilation * step for axis, step in spatial]
+    shape = (*padded.shape[:lead], *window_counts(axes), padded.shape[-1], *(axis.kernel for axis in axes))
+    return as_strided(padded, shape, (*padded.strides[:lead], *between, padded.strides[-1], *within))
 
 
 def memory_order(x: Array) -> list[int]:

@@ -20,7 +20,7 @@ from opserve.dtypes import FLOAT32
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _STEP, _TILE = 4, 6
 _TILES_AT_ONCE = 256
-_FILTER_PAIRS_AT_ONCE = 1 << 15
+_FILTER_PAIRS_AT_ONCE = 1 << 14
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def pays(batch: int, w_shape: Shape, axes: Axes) -> bool:
     if len(axes) != 2 or not plain or not all(w_shape):
         return False
     tiles = batch * math.prod(_tiles(window_counts(axes)))
-    cost = _TILE**2 * (25 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
+    cost = _TILE**2 * (35 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
     return cost < 9 * batch * math.prod(window_counts(axes))
 
 
@@ -92,7 +92,7 @@ def _multiplied(tiles: Array, w: Array, transposed: bool) -> Array:
     for start in range(0, filters, step):
         checkpoint()
         some = w[:, start : start + step] if transposed else w[start : start + step]
-        evaluated = (transform @ some.reshape(-1, 9).T).reshape(-1, *some.shape[:2])
+        evaluated = (transform @ some.reshape(*some.shape[:2], 9).mT).swapaxes(0, 1)
         np.matmul(values, evaluated if transposed else evaluated.mT, out=products[..., start : start + step])
     return products.reshape(*tiles.shape[:-1], filters)
 
@@ -104,7 +104,7 @@ def _interpolate(products: Array, out: Array) -> None:
     np.matmul(transform, rows.transpose(2, 3, 0, 4, 1, 5), out=out.reshape(batch, down, _STEP, across, _STEP, filters))
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, transposed: bool) -> Array | None:
+def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, transposed: bool = False) -> Array | None:
     """The convolution or its adjoint in x. None if it is not finite, as an infinity here spoils its whole tile."""
     height, width = (axis.size if transposed else axis.windows for axis in axes)
     top, left = (axis.before - 2 if transposed else -axis.before for axis in axes)

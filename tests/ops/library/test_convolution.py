@@ -55,6 +55,8 @@ LAYERS = {
     "pointwise": ((3, 8, 18, 18), (5, 8, 1, 1), {}),
     "shortcut": ((3, 8, 18, 18), (5, 8, 1, 1), {"strides": [2, 2]}),
     "depthwise": ((2, 12, 20, 20), (12, 1, 3, 3), {"group": 12, "pads": [1, 1, 1, 1]}),
+    "strided depthwise": ((2, 9, 13, 14), (9, 1, 3, 5), {"group": 9, "pads": [1, 2, 0, 1], "strides": [2, 2]}),
+    "multiplier": ((2, 8, 30), (16, 1, 3), {"group": 8, "dilations": [2]}),
     "grouped": ((2, 12, 20, 20), (6, 4, 3, 3), {"group": 3, "pads": [2, 2, 2, 2], "dilations": [2, 2]}),
     "long kernel": ((2, 2, 300), (3, 2, 290), {}),
     "volume": ((1, 8, 6, 7, 17), (4, 8, 3, 3, 3), {"pads": [1] * 6}),
@@ -89,7 +91,7 @@ def test_layers_and_their_adjoints_in_any_layout_and_piece_size(layer, layout, p
 def test_stored_weights_stay_within_float32_rounding(pads, tiles, monkeypatch):
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles)
     monkeypatch.setattr(winograd, "_FILTER_PAIRS_AT_ONCE", 2000)
-    x, w, b = normal(2, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
+    x, w, b = normal(3, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
     (direct,) = run("Conv", x, w, b, pads=pads)
     dy = normal(*direct.shape)
     fast = gradient("Conv", x, stored(w), b, output_grads={0: dy}, wrt=[0], pads=pads)
