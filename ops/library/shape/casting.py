@@ -56,7 +56,7 @@ def _cast_like_samples(draw: Draw) -> Sample:
     shape_only=["target_type"],
     scratch=lambda x, like: 24 * x.size if like.dtype == BFLOAT16 else 0,
     gradient=GO(0),
-    example=Sample([1.5, -2.5], np.zeros(1, np.int32)),
+    example=Sample([1.5, -2.5], [0.0]),
     samples=_cast_like_samples,
     large=lambda draw: Sample(draw.integers(LARGE_TOKENS, 0, 255).astype(np.uint8), np.zeros(1)),
 )
