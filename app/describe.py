@@ -1,5 +1,6 @@
 """Ops and models as JSON-ready dicts, for the describing routes, the command line and the docs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from ops.call import Call
 from ops.errors import NotFoundError, OpError, quoted, suggestion
 from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
 from ops.graph.backward import gradient_expressions, node_attrs
-from ops.graph.graph import Declared
+from ops.graph.graph import Declared, Graph
 from ops.graph.model import Model
 from ops.registry import all_ops, find
 from ops.sample import Sample
@@ -23,6 +24,7 @@ from opserve.numbers import nested_lists
 Description = dict[str, Any]
 
 _MADE_UP_DIGITS = 4
+_EXAMPLE_ELEMENTS = 256
 
 
 def op_summaries(q: str | None = None, family: str | None = None) -> list[Description]:
@@ -140,7 +142,7 @@ def _request(op: Op, sample: Sample) -> Description:
     digits = _MADE_UP_DIGITS if op.example is None else None
     request: Description = {"inputs": [None if x is None else _tensor(x, digits) for x in sample.inputs]}
     if sample.attrs:
-        request["attrs"] = {name: _value(value) for name, value in sample.attrs.items()}
+        request["attrs"] = {name: _value(op.attrs[name].read(value)) for name, value in sample.attrs.items()}
     if sample.output_count is not None:
         request["num_outputs"] = sample.output_count
     return request
@@ -218,13 +220,14 @@ def model_summary(model: Model) -> Description:
 
 
 def describe_model(model: Model) -> Description:
-    """The summary, with `weights` and inner `values` if the model was loaded with any of them exposed."""
+    """The summary and an example, with `weights` and inner `values` if the model was loaded with any exposed."""
     graph = model.graph
+    described = model_summary(model) | {"example": _model_request(graph)}
     inner = {name: value for name, value in graph.names.items() if name not in graph.declared}
     if not inner:
-        return model_summary(model)
+        return described
     writers = {value: node.op.name for node in graph.nodes for value in node.outputs}
-    return model_summary(model) | {
+    return described | {
         "weights": [
             _declared(name, Declared(*spec_of(graph.weights[value])))
             for name, value in inner.items()
@@ -232,6 +235,18 @@ def describe_model(model: Model) -> Description:
         ],
         "values": [{"name": name, "op": writers[value]} for name, value in inner.items() if value in writers],
     }
+
+
+def _model_request(graph: Graph) -> Description | None:
+    """Inputs of ones, with every free dimension 1. None if they are too large to read."""
+    inputs = {}
+    for name in graph.inputs:
+        dtype, declared = graph.declared[name]
+        shape = [size if isinstance(size, int) else 1 for size in declared or ()]
+        if math.prod(shape) > _EXAMPLE_ELEMENTS:
+            return None
+        inputs[name] = _tensor(np.ones(shape, dtype))
+    return {"inputs": inputs}
 
 
 def _declared(name: str, declared: Declared) -> Description:

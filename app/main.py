@@ -1,7 +1,10 @@
 """The application: FastAPI, with the gateway in front of its middleware."""
 
+import threading
 from collections.abc import Mapping
+from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,14 +16,14 @@ import opserve
 from app.errors import HttpError, error_reply
 from app.exchange import Catalogue
 from app.http.gateway import Gateway
-from app.routes import catalogue, compute, health
+from app.routes import catalogue, compute, health, pages
 from app.routes.inference_protocol import infer, metadata
 from app.settings import Settings
 from ops.errors import OpError, quoted
 from ops.graph.model import Model
 
 COMPUTING_ROUTES = [*compute.ROUTES, *infer.ROUTES]
-DESCRIBING_ROUTERS = [catalogue.router, health.router, metadata.router]
+DESCRIBING_ROUTERS = [catalogue.router, health.router, metadata.router, pages.router]
 
 
 class Service(FastAPI):
@@ -31,12 +34,14 @@ class Service(FastAPI):
             title="opserve",
             version=opserve.__version__,
             summary="Tensor operators and their gradients over HTTP.",
-            docs_url=None,
-            redoc_url=None,
+            openapi_url=None,
+            generate_unique_id_function=lambda route: route.name,
             redirect_slashes=False,
             exception_handlers=dict.fromkeys((OpError, HTTPException, RequestValidationError), _problem),
         )
         self.catalogue = Catalogue(settings, models or {})
+        self._document = b""
+        self._building = threading.Lock()
         for router in DESCRIBING_ROUTERS:
             self.include_router(router)
         self.gateway = Gateway(self.catalogue, COMPUTING_ROUTES, super().__call__)
@@ -45,6 +50,17 @@ class Service(FastAPI):
             self.entry = CORSMiddleware(
                 self.gateway, settings.cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
             )
+
+    def openapi(self) -> dict[str, Any]:
+        from app.openapi.document import build_document
+
+        return build_document(self, self.catalogue)
+
+    def openapi_json(self) -> bytes:
+        """The document, built by its first caller so that the start does not wait for it."""
+        with self._building:
+            self._document = self._document or orjson.dumps(self.openapi())
+        return self._document
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.entry(scope, receive, send)

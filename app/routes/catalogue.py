@@ -104,6 +104,7 @@ class ModelList(TypedDict):
 class ModelDescription(ModelSummary):
     """`weights` and `values` are listed only by a service started with --expose-internals."""
 
+    example: Annotated[dict[str, Any] | None, Field(description="A request of ones, if the inputs are small.")]
     weights: NotRequired[list[ModelTensor]]
     values: NotRequired[list[ModelValue]]
 

@@ -122,6 +122,8 @@ def test_a_model_hides_its_internals(http):
     ]
     assert dense["outputs"] == [{"name": "y", "dtype": "float32", "shape": ["batch", 2]}]
     assert not {"weights", "values"} & dense.keys()
+    (y,) = http.post("/v1/models/dense", json=dense.pop("example")).json()["outputs"]
+    np.testing.assert_allclose(y["data"], np.tanh([[0.9, 1.2]]), rtol=1e-6)
     assert http.get("/v1/models").json() == {"models": [dense]}
 
 
