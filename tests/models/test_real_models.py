@@ -1,0 +1,72 @@
+"""Real networks against the frameworks that made them. These need PyTorch and a download: `make test-models`."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from ops.graph.onnx import load_model
+from ops.local import Function
+
+pytestmark = pytest.mark.models
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """To float32 rounding, as a share of the largest element."""
+    np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max(), strict=True)
+
+
+@pytest.fixture(scope="module")
+def published_minilm():
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def sentences(batch, tokens):
+    ids = np.random.default_rng(tokens).integers(1000, 30_000, (batch, tokens))
+    mask = np.arange(tokens) < np.linspace(tokens, tokens // 2, batch)[:, None]
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
+def test_published_minilm_agrees_with_onnxruntime(published_minilm):
+    function, session = Function(load_model(published_minilm)), onnxruntime.InferenceSession(published_minilm)
+    for inputs in (sentences(1, 1), sentences(1, 16), sentences(3, 200)):
+        assert_close(function.run(inputs)["last_hidden_state"], session.run(None, inputs)[0])
+
+
+def test_published_minilm_has_gradients_of_its_embeddings(published_minilm):
+    function, inputs = Function(load_model(published_minilm, expose_internals=True)), sentences(1, 16)
+    table, rows = "embeddings.word_embeddings.weight", "/embeddings/word_embeddings/Gather_output_0"
+    seed = np.random.default_rng(0).standard_normal((1, 16, 384), np.float32)
+    gradients = function.gradient(inputs, {"last_hidden_state": seed}, [table, rows]).gradients
+    expected = np.zeros_like(gradients[table])
+    np.add.at(expected, inputs["input_ids"], gradients[rows])
+    assert np.abs(gradients[rows]).sum(axis=2).min() > 0
+    assert_close(gradients[table], expected)
+
+
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 14), (False, None), (True, None), (True, 23)])
+@pytest.mark.parametrize("name", ["resnet18", "minilm"])
+def test_an_exported_network_agrees_with_autograd(name, dynamo, opset, tmp_path):
+    import torch
+
+    from bench import networks
+
+    network = getattr(networks, name)()
+    function = Function(load_model(networks.export(network, tmp_path / "model.onnx", dynamo, opset)))
+    # Autograd runs in float64, so that its own rounding does not count against us.
+    network.module.double()
+    for inputs in [network.inputs(1), network.inputs(3)] if name == "resnet18" else [network.inputs(3, 70)]:
+        if "attention_mask" in inputs:
+            inputs["attention_mask"][1, 40:] = 0
+        arrays = {key: tensor.numpy() for key, tensor in inputs.items()}
+        output = function.run(arrays)[network.output]
+        seed = np.random.default_rng(0).standard_normal(output.shape, np.float32)
+        result = function.gradient(arrays, {network.output: seed})
+        wide = {key: tensor.double() if tensor.is_floating_point() else tensor for key, tensor in inputs.items()}
+        value, gradient = networks.value_and_gradient(network, wide, torch.from_numpy(seed).double())
+        assert_close(output, value.float().numpy())
+        assert_close(result.outputs[network.output], value.float().numpy())
+        assert_close(*result.gradients.values(), gradient.float().numpy())

@@ -1,0 +1,258 @@
+"""Reading models: folders, weights, functions, what callers may name, and the messages for files that fail."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from onnx import AttributeProto, TensorProto, helper
+
+from ops import OpError
+from ops.graph.graph import Declared
+from ops.graph.model import ModelError
+from ops.graph.onnx import load_model, load_models
+from ops.local import Function
+from tests.ops.graph.building import loaded, model, node, normal, value
+
+X = np.array([1, -2, 3], np.float32)
+
+
+def scaling(factor, **fields):
+    return model([node("Mul", "x w", "y")], ["x"], ["y"], {"w": np.full(3, factor, np.float32)}, **fields)
+
+
+def save(proto, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(proto, path, **options)
+    return path
+
+
+def refusal(proto, tmp_path):
+    path = save(proto, tmp_path / "bad.onnx")
+    with pytest.raises(ModelError) as raised:
+        load_model(path)
+    assert str(path) in str(raised.value)
+    return str(raised.value)
+
+
+def test_a_folder_holds_plain_files_and_tritons_layout(tmp_path):
+    save(scaling(2, opset=13, doc_string="Doubles."), tmp_path / "plain.v2.onnx")
+    for version in (1, 9, 10):
+        save(scaling(version), tmp_path / "versioned" / str(version) / "model.onnx")
+    save(scaling(5), tmp_path / "nested" / "3" / "model.onnx" / "model.onnx")
+    (tmp_path / "versioned" / "11").mkdir()
+    (tmp_path / "empty").mkdir()
+    for other in ("README.md", "._plain.onnx", "versioned/config.pbtxt"):
+        (tmp_path / other).write_text("not a model")
+    models = load_models(tmp_path)
+    found = {name: (m.version, Function(m.graph).run([X])["y"][0]) for name, m in models.items()}
+    assert found == {"nested": ("3", 5), "plain.v2": ("1", 2), "versioned": ("10", 10)}
+    assert (models["plain.v2"].opset, models["plain.v2"].doc) == (13, "Doubles.")
+
+
+def test_two_models_of_one_name_and_a_missing_folder_are_refused(tmp_path):
+    save(scaling(1), tmp_path / "twin.onnx")
+    save(scaling(1), tmp_path / "twin" / "1" / "model.onnx")
+    with pytest.raises(ModelError, match=r"Both .* would be the model 'twin'"):
+        load_models(tmp_path)
+    with pytest.raises(ModelError, match="absent"):
+        load_models(tmp_path / "absent")
+
+
+def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
+    branch = helper.make_graph([node("Unique", "x", "u")], "branch", [], [value("u")])
+    function = helper.make_function(
+        "local", "F", ["a"], ["b"], [node("GRU", "a a a", "b")], [helper.make_opsetid("", 20)]
+    )
+    nodes = [
+        node("LSTM", "x x x", "a"),
+        node("Relu", "a", "b"),
+        node("Relu", "b", "c", domain="com.example"),
+        node("If", "c", "d", then_branch=branch, else_branch=branch),
+        node("F", "d", "e", domain="local"),
+        node("Bernoulli", "x", "f"),
+        node("Sqr", "e", "y"),
+    ]
+    message = refusal(model(nodes, ["x"], ["y"], functions=[function]), tmp_path)
+    assert message.endswith("lacks: Bernoulli, GRU, If, LSTM, Sqr, Unique, com.example.Relu.")
+
+
+@pytest.mark.parametrize(
+    ("proto", "words"),
+    [
+        (scaling(1, opset=8), "opset 8"),
+        (scaling(1, opset=30), "opset 30"),
+        (model([node("Relu", "x", "y")], ["x"], ["z"]), "No node gives 'z'"),
+        (model([node("Relu", "w", "y")], ["x"], ["y"]), "Node 0 (Relu): No input or node gives 'w'"),
+        (model([node("Relu", "x", "y z")], ["x"], ["y"]), "has 2 outputs"),
+        (model([node("Relu", "x", "y", alpha=1.0)], ["x"], ["y"]), "no attribute 'alpha'"),
+        (model([node("Add", "x y", "y")], ["x"], ["y"]), "cycle"),
+        (model([node("Softmax", "", "y")], ["x"], ["y"], opset=11), "not valid in opset 11"),
+        (model([node("Relu", "x", "y")], [value("x", np.complex64)], ["y"]), "'x' has the type COMPLEX64"),
+        (model([], [helper.make_tensor_sequence_value_info("x", 1, None)], ["x"]), "not declared as a tensor"),
+        (model([node("Add", "a b", "y")], [], ["y"], {"a": X, "b": X[:2]}), "cannot broadcast"),
+        (onnx.ModelProto(), "no outputs"),
+    ],
+    ids=lambda part: part if isinstance(part, str) else "",
+)
+def test_a_faulty_model_is_refused_with_its_cause(proto, words, tmp_path):
+    assert words in refusal(proto, tmp_path)
+
+
+def test_a_cut_file_is_refused(tmp_path):
+    (path := tmp_path / "cut.onnx").write_bytes(scaling(1).SerializeToString()[:30])
+    with pytest.raises(ModelError, match="not an ONNX file"):
+        load_model(path)
+
+
+def with_external_weight(location):
+    proto = scaling(0)
+    (tensor,) = proto.graph.initializer
+    onnx.external_data_helper.set_external_data(tensor, location)
+    tensor.ClearField("raw_data")
+    return proto.SerializeToString()
+
+
+def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for file in (tmp_path / "outside.bin", folder / "inside.bin"):
+        X.tofile(file)
+    X[:2].tofile(folder / "short.bin")
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    (folder / "up").symlink_to(tmp_path)
+    (path := folder / "m.onnx").write_bytes(with_external_weight("inside.bin"))
+    np.testing.assert_array_equal(Function(load_model(path)).run([X])["y"], X * X)
+    for location in ("../outside.bin", f"{tmp_path}/outside.bin", "link.bin", "up/outside.bin", "no.bin", "short.bin"):
+        path.write_bytes(with_external_weight(location))
+        with pytest.raises(ModelError, match=r"m\.onnx"):
+            load_model(path)
+
+
+def test_sparse_weights_and_constants():
+    values = onnx.numpy_helper.from_array(np.float32([5, 7]), "w")
+    flat, by_axis = (
+        helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.array(indices)), [2, 3])
+        for indices in ([1, 5], [[0, 0], [1, 2]])
+    )
+    proto = model([node("Constant", "", "c", sparse_value=by_axis), node("Add", "w c", "y")], [], ["y"])
+    proto.graph.sparse_initializer.append(flat)
+    assert loaded(proto).run([])["y"].tolist() == [[5, 5, 0], [0, 0, 14]]
+
+
+def layer():
+    nodes = [node("Transpose", "w", "wt"), node("MatMul", "x wt", "h"), node("Tanh", "h", "y")]
+    inputs = [value("x", shape=["batch", 3]), value("w", shape=[4, 3])]
+    return model(nodes, inputs, [value("y", shape=["batch", None])], {"w": normal(4, 3), "unused": X})
+
+
+def test_callers_see_only_inputs_and_outputs():
+    function = loaded(layer())
+    graph, float32 = function.graph, np.dtype(np.float32)
+    assert ([*graph.inputs], [*graph.names]) == (["x"], ["y"])
+    assert graph.declared == {"x": Declared(float32, ("batch", 3)), "y": Declared(float32, ("batch", None))}
+    assert [*function.gradient([normal(2, 3)]).gradients] == ["x"]
+    for hidden in ("w", "wt", "h"):
+        with pytest.raises(OpError, match="There is no input or value"):
+            function.gradient([normal(2, 3)], wrt=[hidden])
+    with pytest.raises(OpError, match="There is no input 'w'"):
+        function.run({"x": normal(2, 3), "w": normal(4, 3)})
+
+
+def test_exposed_weights_and_inner_values_have_gradients_even_through_what_was_folded():
+    x, w = normal(2, 3), normal(4, 3)
+    function = loaded(layer(), expose_internals=True)
+    assert {*function.graph.names} == {"y", "w", "unused", "wt", "h"}
+    assert [*function.gradient([x]).gradients] == ["x"]
+    dh = 1 / np.cosh(x @ w.T) ** 2
+    expected = {"h": dh, "wt": x.T @ dh, "w": dh.T @ x, "unused": 0 * X, "x": dh @ w}
+    for name, gradient in function.gradient([x], wrt=[*expected]).gradients.items():
+        np.testing.assert_allclose(gradient, expected[name], 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("expose_internals", [False, True])
+def test_what_follows_from_weights_is_computed_at_load(expose_internals):
+    function = loaded(layer(), expose_internals)
+    weights = function.graph.weights.values()
+    assert len(weights) == (3 if expose_internals else 1)
+    assert any(np.array_equal(weight, normal(4, 3).T) for weight in weights)
+    assert all(not weight.flags.writeable and weight.base is None for weight in weights)
+    assert len(function.plan([normal(2, 3)]).program) == 2
+
+
+def test_a_loaded_model_holds_its_weights_once(tmp_path):
+    weight = normal(1 << 20)
+    path = save(model([node("Mul", "x w", "y")], ["x"], ["y"], {"w": weight}), tmp_path / "m.onnx")
+    load_model(path)
+
+    def messages():
+        gc.collect()
+        return sum(type(x) in (onnx.ModelProto, onnx.GraphProto, onnx.NodeProto, TensorProto) for x in gc.get_objects())
+
+    before = messages()
+    tracemalloc.start()
+    graph = load_model(path)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(graph.weights) == 1
+    assert held < 1.1 * weight.nbytes
+    assert messages() == before
+
+
+def test_inputs_are_held_against_their_declaration():
+    function = loaded(model([node("Add", "a b", "y")], [value(name, shape=["n", 3]) for name in "ab"], ["y"]))
+    assert function.run([normal(5, 3), normal(1, 3)])["y"].shape == (5, 3)
+    for b, words in [
+        (normal(5, 4), r"'b' must have the shape \[n, 3\]"),
+        (normal(5, 3, dtype=np.float64), "'b' must be float32"),
+        (normal(2, 3), "The dimension 'n' is 5 in the input 'a', but 2 in 'b'"),
+    ]:
+        with pytest.raises(OpError, match=words) as raised:
+            function.run([normal(5, 3), b])
+        assert raised.value.loc == ("inputs", "b")
+
+
+def local_function(name, inputs, outputs, nodes, opset=20, **fields):
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
+    return helper.make_function("local", name, inputs.split(), outputs.split(), nodes, opsets, **fields)
+
+
+def referring(node, name, outer):
+    node.attribute.append(AttributeProto(name=name, ref_attr_name=outer, type=AttributeProto.FLOAT))
+    return node
+
+
+def test_local_functions_nest_and_take_attributes_and_optional_inputs():
+    leak = local_function(
+        "Leak",
+        "x low",
+        "y inner",
+        [referring(node("LeakyRelu", "x", "inner"), "alpha", "slope"), node("Clip", "inner low", "y")],
+        attribute_protos=[helper.make_attribute("slope", 0.5)],
+    )
+    passing = referring(node("Leak", "x", "inner", domain="local"), "slope", "first")
+    twice = local_function(
+        "Twice", "x", "y", [passing, node("Leak", "inner", "y", domain="local")], attributes=["first"]
+    )
+    nodes = [
+        node("Twice", "x", "inner", domain="local", first=0.25),
+        node("Twice", "x", "plain", domain="local"),
+        node("Leak", "x low", "clipped leaked", domain="local"),
+    ]
+    outputs = ["inner", "plain", "clipped", "leaked"]
+    proto = model(nodes, ["x"], outputs, {"low": np.float32(-0.75)}, functions=[leak, twice])
+    assert [y[1] for y in loaded(proto).run([X]).values()] == [-0.25, -0.5, -0.75, -1]
+
+
+def test_a_function_that_calls_itself_is_refused(tmp_path):
+    function = local_function("F", "x", "y", [node("F", "x", "y", domain="local")])
+    proto = model([node("F", "x", "y", domain="local")], ["x"], ["y"], functions=[function])
+    assert "'F' calls itself" in refusal(proto, tmp_path)
+
+
+def test_a_function_op_whose_body_depends_on_inferred_types():
+    nodes = [node("Cast", "x", "wide", to=TensorProto.DOUBLE), node("Attention", "wide wide wide", "y")]
+    function = loaded(model(nodes, [value("x", shape=["b", 2, "n", 4])], [value("y", np.float64)], opset=23))
+    x = normal(3, 2, 5, 4)
+    scores = np.exp(x.astype(float) @ x.swapaxes(2, 3) / 2)
+    np.testing.assert_allclose(function.run([x])["y"], scores / scores.sum(3, keepdims=True) @ x, 1e-5)
