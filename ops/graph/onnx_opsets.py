@@ -1,7 +1,7 @@
 """Nodes of older opsets, rewritten as nodes of the newest with the same meaning.
 
-`onnx.version_converter` is not used: it needs shapes that a dynamic model lacks, changes the meaning of some ops
-(the tests hold the cases), and cannot convert one function body on its own.
+`onnx.version_converter` would not do: it changes the meaning of opset 10's Resize, breaks a float64 Pad, and takes
+only whole models, while each function body has an opset of its own.
 """
 
 from collections.abc import Callable, Sequence

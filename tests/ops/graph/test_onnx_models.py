@@ -49,7 +49,7 @@ def cases_named(pattern):
 
 
 # The stored results of these two kinds are not what their graphs give, so each has a test of its own.
-SMALL_LOGARITHMS = "logsoftmax_small_log_probability.*expanded"
+SMALL_LOGARITHMS = "logsoftmax_small_log_probability.*expanded(_ver18)?$"
 HALF_ATTENTION = "attention_4d_causal_fp16"
 
 
