@@ -28,7 +28,7 @@ class Convolution(NamedTuple):
 
     @property
     def _padded(self) -> int:
-        return math.prod(self.image[:2]) * math.prod(max(axis.extent, axis.size + axis.kernel) for axis in self.axes)
+        return math.prod(self.image[:2]) * math.prod(max(axis.extent, axis.size) for axis in self.axes)
 
     @property
     def work(self) -> int:
@@ -37,20 +37,24 @@ class Convolution(NamedTuple):
         return self.flops + 256 * unfolded + 64 * self._padded
 
     @property
-    def _tiled(self) -> bool:
-        return self.group == 1 and winograd.pays(self.image[0], self.filters, self.axes)
+    def _block_side(self) -> int:
+        return winograd.best_side(self.image[0], self.filters, self.axes) if self.group == 1 else 0
+
+    def _by_blocks(self, x: Array, w: Array, bias: Array | None, transposed: bool) -> Array | None:
+        side = self._block_side if winograd.allowed(w) else 0
+        return winograd.convolve(x, w, bias, self.axes, side, transposed) if side else None
 
     def scratch(self, itemsize: int) -> int:
         piece = 2 * min(columns.piece_size(self.filters), self.flops)
-        if self._tiled:
-            piece = max(piece, winograd.scratch(self.image[0], self.filters, self.axes))
-        return itemsize * (2 * self._padded + 2 * math.prod(self.features) + 4 * math.prod(self.filters) + piece)
+        if side := self._block_side:
+            piece = max(piece, winograd.scratch(self.image[0], self.filters, self.axes, side))
+        return itemsize * (2 * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece)
 
     def forward(self, x: Array, w: Array, bias: Array | None = None) -> Array:
         """The features of the image `x`."""
         if not self.flops:
             return _biased(np.zeros(self.features, x.dtype), bias)
-        if winograd.allowed(w) and self._tiled and (y := winograd.convolve(x, w, bias, self.axes)) is not None:
+        if (y := self._by_blocks(x, w, bias, transposed=False)) is not None:
             return y
         if depthwise.applies(w.shape, self.group):
             return depthwise.convolve(x, w, bias, self.axes)
@@ -60,7 +64,7 @@ class Convolution(NamedTuple):
         """The image that the features `y` spread into."""
         if not self.flops:
             return _biased(np.zeros(self.image, y.dtype), bias)
-        if winograd.allowed(w) and self._tiled and (x := winograd.convolve(y, w, bias, self.axes, True)) is not None:
+        if (x := self._by_blocks(y, w, bias, transposed=True)) is not None:
             return x
         if self._gathers(w):
             flipped = np.flip(w, tuple(range(2, w.ndim))).reshape(self.group, -1, *w.shape[1:]).swapaxes(1, 2)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ops import Array, Shape, checkpoint
+from ops.library.convolution.columns import piece_size
 from ops.library.convolution.window import Axes, overlap, window_view
 
 _FEWEST_CHANNELS = 8
@@ -25,7 +26,8 @@ def convolve(x: Array, w: Array, bias: Array | None, axes: Axes) -> Array:
     padded[outer] = np.moveaxis(x, 1, -1)[inner]
     windows = window_view(padded, axes)
     # At a stride of 1 a whole row is one run in memory, and meets the filters repeated to its length.
-    repeats = axes[-1].windows if axes[-1].stride == 1 else 1
+    row = axes[-1]
+    repeats = row.windows if row.stride == 1 and row.windows * w.size <= piece_size(w.shape) else 1
     runs = windows.reshape(*windows.shape[: len(axes)], -1, repeats * len(w), *w.shape[2:])
     filters = np.tile(np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1)), repeats)
     taps = "ijk"[: len(axes)]

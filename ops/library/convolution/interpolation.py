@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ops import Array, checkpoint
+from ops.library.convolution.window import memory_order
 from opserve.dtypes import FLOAT64, INT64
 
 _LONG_SUM = 256
@@ -114,11 +115,17 @@ class Stretch(NamedTuple):
         return matrix
 
 
+def take_along(cells: Array, x: Array, axis: int) -> Array:
+    """`x.take`, keeping the order in memory."""
+    order = memory_order(x)
+    return x.transpose(order).take(cells, order.index(axis)).transpose(np.argsort(order))
+
+
 def multiply_along(matrix: Any, x: Array, axis: int) -> Array:
     """A sparse matrix in rows times each line of `x` along `axis`."""
     checkpoint()
     dtype = FLOAT64 if np.diff(matrix.indptr).max() > _LONG_SUM else x.dtype
-    order = [axis, *sorted(set(range(x.ndim)) - {axis}, key=lambda other: -abs(x.strides[other]))]
+    order = [axis, *(other for other in memory_order(x) if other != axis)]
     lines = np.ascontiguousarray(x.transpose(order), dtype)
     product: Array = matrix.astype(dtype) @ lines.reshape(len(lines), -1)
     return product.reshape(-1, *lines.shape[1:]).transpose(np.argsort(order))

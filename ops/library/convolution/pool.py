@@ -61,7 +61,10 @@ def _costs(separable: bool) -> dict[str, Any]:
             visits += flops(first, **attrs)
         return 128 * visits + 4 * WORK_PER_CALL * passes
 
-    return {"flops": flops, "work": work, "scratch": lambda first, *_, **attrs: 32 * largest(first, attrs)}
+    def scratch(first: Spec, *_: Spec, **attrs: Any) -> int:
+        return 32 * largest(first, attrs) + 48 * max(_pooled(attrs.get("input_shape", first.shape), attrs)[2:])
+
+    return {"flops": flops, "work": work, "scratch": scratch}
 
 
 def _samples(draw: Draw, flag: str, output_count: int | None = None) -> Sample:

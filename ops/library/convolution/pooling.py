@@ -109,16 +109,18 @@ def cell_counts(axes: Axes, with_padding: bool, pads_given: bool, dtype: DType) 
         end = axis.size + axis.after if pads_given else axis.extent
         low, high = (-axis.before, end) if with_padding else (0, axis.size)
         starts = np.arange(axis.windows) * axis.stride - axis.before
-        first, stop = (np.clip(-((starts - edge) // axis.dilation), 0, axis.kernel) for edge in (low, high))
-        counts = np.multiply.outer(counts, np.maximum(stop - first, 1).astype(dtype))
+        first, stop = (-((starts - edge) // axis.dilation) for edge in (low, high))
+        inside = np.minimum(stop, axis.kernel) - np.maximum(first, 0)
+        counts = np.multiply.outer(counts, np.maximum(inside, 1).astype(dtype))
     return counts
 
 
 def _offsets(counts: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
-    offsets = np.array(start, INT64)
+    """A grid of positions. Those far out in the padding wrap around, and their sums inside the image still hold."""
+    offsets = np.array(start % 2**64, np.uint64)
     for count, step in zip(counts, steps, strict=True):
-        offsets = np.add.outer(offsets, np.arange(count) * step)
-    return offsets
+        offsets = np.add.outer(offsets, np.arange(count, dtype=np.uint64) * (step % 2**64))
+    return offsets.view(INT64)
 
 
 def first_maxima(x: Array, y: Array, axes: Axes, steps: Sequence[int]) -> Array:

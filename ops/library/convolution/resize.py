@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
-from ops.library.convolution.interpolation import Method, Stretch, multiply_along
+from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along
 from ops.spec import checked_axes, require_shape
 from opserve.dtypes import ALL, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 
@@ -198,7 +198,7 @@ def resize(
     if mode == "nearest" or not stretches:
         y = x
         for stretch in stretches:
-            y = y.take(stretch.nearest(method), stretch.axis)
+            y = take_along(stretch.nearest(method), y, stretch.axis)
     else:
         y = x if x.dtype in FLOATS else x.astype(FLOAT64)
         for stretch in stretches:

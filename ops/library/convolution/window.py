@@ -1,5 +1,6 @@
 """Where a sliding window stands on each spatial axis: the geometry that convolution and pooling share."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -66,6 +67,7 @@ def padding_before(total: int, auto_pad: str) -> int:
     return max(total, 0) // 2 if auto_pad == "SAME_UPPER" else (max(total, 0) + 1) // 2
 
 
+@functools.lru_cache(maxsize=256)
 def slide(
     sizes: Shape,
     kernel: Ints,

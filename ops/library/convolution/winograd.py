@@ -1,12 +1,13 @@
-"""Winograd's F(4×4, 3×3) convolution, which needs a quarter of the multiplications.
+"""Winograd's 3×3 convolution, which makes a 4×4 or 2×2 block of results with 36 or 16 multiplications.
 
-A 6×6 tile and the filter are evaluated as polynomials at six points on each axis, multiplied there, and interpolated
-back. That rounds three to five times as coarsely as the direct sum, and relative to the whole tile. So it serves only
-a model's stored float32 weights, and a convolution sent in a request always gets the direct sum.
+A tile of the image and the filter are evaluated as polynomials at a few points on each axis, multiplied there, and
+interpolated back. That rounds up to five times as coarsely as the direct sum, and relative to the whole tile. So it
+serves only a model's stored float32 weights, and a convolution sent in a request always gets the direct sum.
 """
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -16,36 +17,43 @@ from ops.blocks import _cuts as cuts
 from ops.library.convolution.window import Axes, window_counts
 from opserve.dtypes import FLOAT32
 
-# With infinity as the sixth. These round half as coarsely as the usual 0, ±1 and ±2.
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-_STEP, _TILE = 4, 6
+# For each side of a block, with infinity as the last point. Thirds round half as coarsely as the usual 0, ±1 and ±2.
+_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 _TILES_AT_ONCE = 256
-_FILTER_PAIRS_AT_ONCE = 1 << 14
+_FILTER_PAIRS_AT_ONCE = 1 << 15
+
+
+class _Transforms(NamedTuple):
+    tile: Array
+    filter: Array
+    """For both axes at once. The others are for one."""
+    block: Array
 
 
 @functools.cache
-def _transforms() -> tuple[Array, Array, Array]:
-    """For one axis of a tile, for both axes of a filter, and for one axis of the result."""
-
-    def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
-
-    tile, kernel, result = np.linalg.inv(evaluation(_TILE)).T, evaluation(3), evaluation(_STEP).T
-    return tile.astype(FLOAT32, "C"), np.kron(kernel, kernel).astype(FLOAT32), result.astype(FLOAT32, "C")
+def _transforms(side: int) -> _Transforms:
+    tile, kernel, block = (
+        np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+        for terms in (side + 2, 3, side)
+    )
+    return _Transforms(*(m.astype(FLOAT32, "C") for m in (np.linalg.inv(tile).T, np.kron(kernel, kernel), block.T)))
 
 
-def _tiles(sizes: Shape) -> list[int]:
-    return [-(-size // _STEP) for size in sizes]
+def _blocks(sizes: Shape, side: int) -> list[int]:
+    return [-(-size // side) for size in sizes]
 
 
-def pays(batch: int, w_shape: Shape, axes: Axes) -> bool:
-    """Whether it applies and is faster. The constants price the transforms, in tiles and in channels."""
+def best_side(batch: int, w_shape: Shape, axes: Axes) -> int:
+    """The side of the block that is fastest, or 0 for the direct sum."""
     plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and min(a.before, a.after) >= 0 for a in axes)
     if len(axes) != 2 or not plain or not all(w_shape):
-        return False
-    tiles = batch * math.prod(_tiles(window_counts(axes)))
-    cost = _TILE**2 * (35 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
-    return cost < 9 * batch * math.prod(window_counts(axes))
+        return 0
+    costs: dict[int, float] = {0: 9 * batch * math.prod(window_counts(axes))}
+    for side in _POINTS:
+        tiles = batch * math.prod(_blocks(window_counts(axes), side))
+        # Transforming the filters takes as long as 35 more tiles, and each side of a tile as 35 more channels.
+        costs[side] = (side + 2) ** 2 * (35 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
+    return min(costs, key=costs.__getitem__)
 
 
 def allowed(w: Array) -> bool:
@@ -53,40 +61,45 @@ def allowed(w: Array) -> bool:
     return w.dtype == FLOAT32 and w.base is None and not w.flags.writeable
 
 
-def scratch(batch: int, w_shape: Shape, axes: Axes) -> int:
+def scratch(batch: int, w_shape: Shape, axes: Axes, side: int) -> int:
     """The elements that one piece holds at most."""
-    down, across = _tiles(tuple(max(axis.size, axis.windows) for axis in axes))
+    down, across = _blocks(tuple(max(axis.size, axis.windows) for axis in axes), side)
     tiles, channels = min(batch * down * across, max(_TILES_AT_ONCE, across)), max(w_shape[:2])
-    return 3 * _TILE**2 * tiles * channels + 45 * min(max(_FILTER_PAIRS_AT_ONCE, channels), channels**2)
+    return (side + 2) ** 2 * (3 * tiles * channels + 2 * max(_FILTER_PAIRS_AT_ONCE, channels))
 
 
-def _overlapping(x: Array, axis: int) -> Array:
+def _overlapping(x: Array, axis: int, side: int) -> Array:
     """`axis` cut into tiles, as two axes."""
     shape, strides = list(x.shape), list(x.strides)
-    shape[axis : axis + 1] = (shape[axis] - 2) // _STEP, _TILE
-    strides.insert(axis, _STEP * strides[axis])
+    shape[axis : axis + 1] = (shape[axis] - 2) // side, side + 2
+    strides.insert(axis, side * strides[axis])
     return as_strided(x, shape, strides)
 
 
-def _evaluated(x: Array, top: int, left: int, down: int, across: int) -> Array:
-    """The tiles of channels-last `x` from a corner that may lie outside it, as (6, 6, batch, down, across, channel)."""
-    transform = _transforms()[0]
-    batch, channels = len(x), x.shape[-1]
-    padded = np.zeros((batch, _STEP * down + 2, _STEP * across + 2, channels), FLOAT32)
-    inside = x[:, max(top, 0) : max(top + padded.shape[1], 0), : max(left + padded.shape[2], 0)]
-    padded[:, max(-top, 0) :, -left:][:, : inside.shape[1], : inside.shape[2]] = inside
-    rows = transform @ _overlapping(padded.reshape(*padded.shape[:2], -1), 1)
-    tiles = np.empty((_TILE, _TILE, batch, down, across, channels), FLOAT32)
-    columns = _overlapping(rows.reshape(batch, down, _TILE, -1, channels), 3)
+def _region(x: Array, top: int, left: int, height: int, width: int) -> Array:
+    """A part of channels-last `x`, with zeros where it lies outside."""
+    region = np.zeros((len(x), height, width, x.shape[-1]), FLOAT32)
+    inside = x[:, max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+    region[:, max(-top, 0) :, max(-left, 0) :][:, : inside.shape[1], : inside.shape[2]] = inside
+    return region
+
+
+def _evaluated(region: Array, side: int) -> Array:
+    """The tiles at each pair of points, as (point, point, batch, down, across, channel)."""
+    transform = _transforms(side).tile
+    rows = transform @ _overlapping(region.reshape(*region.shape[:2], -1), 1, side)
+    columns = _overlapping(rows.reshape(*rows.shape[:3], *region.shape[2:]), 3, side)
+    batch, down, points, across, _, channels = columns.shape
+    tiles = np.empty((points, points, batch, down, across, channels), FLOAT32)
     np.matmul(transform, columns, out=tiles.transpose(2, 3, 0, 4, 1, 5))
     return tiles
 
 
-def _multiplied(tiles: Array, w: Array, transposed: bool) -> Array:
-    """At each of the 36 points, the tiles times the filters. Those are transformed a few at a time, and never kept."""
-    transform = _transforms()[1][:, ::-1].copy() if transposed else _transforms()[1]
+def _multiplied(tiles: Array, w: Array, side: int, transposed: bool) -> Array:
+    """The tiles times the filters, which are transformed a few at a time so that they stay in the cache."""
+    transform = _transforms(side).filter[:, :: -1 if transposed else 1].copy()
     filters, channels = w.shape[int(transposed)], tiles.shape[-1]
-    values = tiles.reshape(_TILE**2, -1, channels)
+    values = tiles.reshape(len(transform), -1, channels)
     products = np.empty((*values.shape[:2], filters), FLOAT32)
     step = max(_FILTER_PAIRS_AT_ONCE // channels, 1)
     for start in range(0, filters, step):
@@ -97,28 +110,26 @@ def _multiplied(tiles: Array, w: Array, transposed: bool) -> Array:
     return products.reshape(*tiles.shape[:-1], filters)
 
 
-def _interpolate(products: Array, out: Array) -> None:
-    transform = _transforms()[2]
-    _, _, batch, down, across, filters = products.shape
-    rows = (transform @ products.reshape(_TILE, -1)).reshape(_STEP, *products.shape[1:])
-    np.matmul(transform, rows.transpose(2, 3, 0, 4, 1, 5), out=out.reshape(batch, down, _STEP, across, _STEP, filters))
+def _interpolate(products: Array, side: int, out: Array) -> None:
+    transform = _transforms(side).block
+    rows = (transform @ products.reshape(len(products), -1)).reshape(side, *products.shape[1:])
+    np.matmul(transform, rows.transpose(2, 3, 0, 4, 1, 5), out=out.reshape(*out.shape[:3], -1, side, rows.shape[-1]))
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, transposed: bool = False) -> Array | None:
+def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, side: int, transposed: bool) -> Array | None:
     """The convolution or its adjoint in x. None if it is not finite, as an infinity here spoils its whole tile."""
-    height, width = (axis.size if transposed else axis.windows for axis in axes)
-    top, left = (axis.before - 2 if transposed else -axis.before for axis in axes)
-    down, across = _tiles((height, width))
-    image = np.moveaxis(x, 1, -1)[:, :, max(left, 0) :]
-    y = np.empty((len(x), down, _STEP, _STEP * across, w.shape[int(transposed)]), FLOAT32)
+    vertical, horizontal = (axis.mirrored() if transposed else axis for axis in axes)
+    down, across = _blocks((vertical.windows, horizontal.windows), side)
+    image, filters = np.moveaxis(x, 1, -1), w.shape[int(transposed)]
+    y = np.empty((len(x), down, side, across * side * filters), FLOAT32)
     for cut in cuts((len(x), down), max(_TILES_AT_ONCE // across, 1)):
         images, rows = (slice(cut[0], cut[0] + 1), cut[1]) if len(cut) == 2 else (cut[0], slice(0, down))
-        out = y[images, rows]
-        corner = top + _STEP * rows.start, min(left, 0)
-        _interpolate(_multiplied(_evaluated(image[images], *corner, out.shape[1], across), w, transposed), out)
+        out, top = y[images, rows], side * rows.start - vertical.before
+        region = _region(image[images], top, -horizontal.before, side * out.shape[1] + 2, side * across + 2)
+        _interpolate(_multiplied(_evaluated(region, side), w, side, transposed), side, out)
         if bias is not None:
-            lines = out.reshape(-1, out[0, 0, 0].size)
-            lines += np.tile(bias, _STEP * across)
+            out += np.tile(bias, side * across)
         if not np.isfinite(np.vdot(out, out)):
             return None
-    return np.moveaxis(np.ascontiguousarray(y.reshape(len(x), -1, *y.shape[3:])[:, :height, :width]), -1, 1)
+    cropped = y.reshape(len(x), down * side, -1, filters)[:, : vertical.windows, : horizontal.windows]
+    return np.moveaxis(np.ascontiguousarray(cropped), -1, 1)

@@ -1,11 +1,13 @@
 """Convolution beside onnxruntime, and at the sizes and layouts where its method changes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from ops import Draw, OpError, Sample
 from ops.library.convolution import columns, winograd
-from ops.local import gradient, run
+from ops.local import bind, gradient, run
 from ops.registry import find
 from ops.sampling import sample_of
 from opserve.dtypes import FLOAT32
@@ -86,9 +88,11 @@ def test_layers_and_their_adjoints_in_any_layout_and_piece_size(layer, layout, p
         )
 
 
+@pytest.mark.parametrize("side", [2, 4])
 @pytest.mark.parametrize("tiles", [3, 256])
 @pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 0, 0], [2, 0, 1, 3], [9, 7, 0, 8]])
-def test_stored_weights_stay_within_float32_rounding(pads, tiles, monkeypatch):
+def test_stored_weights_stay_within_float32_rounding(pads, tiles, side, monkeypatch):
+    monkeypatch.setattr(winograd, "best_side", lambda *_: side)
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles)
     monkeypatch.setattr(winograd, "_FILTER_PAIRS_AT_ONCE", 2000)
     x, w, b = normal(3, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
@@ -127,6 +131,16 @@ def test_a_long_weight_gradient_stays_accurate():
     x = np.full((4, 1, 1000, 1000), 0.1, FLOAT32)
     (dw,) = gradient("Conv", x, np.ones((1, 1, 1, 1), FLOAT32), wrt=[1]).gradients.values()
     assert dw.item() == pytest.approx(400_000, rel=1e-5)
+
+
+def test_a_long_depthwise_row_stays_within_its_planned_memory():
+    inputs = [normal(1, 8, 10_000), normal(8, 1, 63)]
+    plan = bind("Conv", inputs, {"group": 8}).plan(inputs)
+    tracemalloc.start()
+    plan.run(inputs)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak <= plan.memory
 
 
 def test_without_input_channels_the_result_is_the_bias():

@@ -83,6 +83,12 @@ def test_a_vast_window_costs_only_its_cells_in_the_image():
     assert y.tolist() == [[[2, 2]]]
 
 
+def test_a_vast_dilation_still_finds_the_maximum():
+    x = np.ones((1, 1, 2, 4000))
+    result = gradient("MaxPool", x, kernel_shape=[2, 1], dilations=[2**54, 1], pads=[2**54, 0, 0, 0])
+    np.testing.assert_array_equal(result.gradients["X"], x)
+
+
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
 def test_long_means_stay_accurate(layout):
     x = layout(np.full((1, 2, 200_000), 0.1, FLOAT32))
