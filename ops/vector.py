@@ -78,6 +78,13 @@ def polynomial(coefficients: Sequence[float], x: Array, out: Array | None = None
     return out
 
 
+def rational(coefficients: Sequence[Sequence[float]], x: Array, out: Array) -> None:
+    """One polynomial over another. `out` must not be `x`."""
+    numerator, denominator = coefficients
+    polynomial(numerator, x, out)
+    out /= polynomial(denominator, x)
+
+
 def blockwise(kernel: Callable[..., None], first: Array, *others: Array) -> Array:
     """An elementwise kernel's result on whole arrays, with the dtype and shape of the first."""
     link = Link(kernel, tuple(range(1 + len(others))), 1 + len(others), lambda error: error)
