@@ -1,0 +1,1 @@
+"""What the other servers run. These files are loaded in the peers' own environments."""
