@@ -81,7 +81,7 @@ def _running(command: Sequence[str | Path], variables: Mapping[str, str], cores:
 
         def answers() -> bool:
             if process.poll() is not None:
-                raise PeerError(f"{command[0]} stopped: {Path(log.name).read_text()[-500:]}")
+                raise PeerError(f"{command[0]} stopped: {Path(log.name).read_text()[-4000:]}")
             with contextlib.suppress(httpx.TransportError):
                 return httpx.get(url + ready).is_success
             return False
@@ -137,13 +137,13 @@ def triton(cores: int, works: Sequence[Work]) -> Iterator[str]:
     variables = {
         "PATH": f"{folder}/bin:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{packages}/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
-        "PYTHONPATH": str(PEERS),
     }
     with tempfile.TemporaryDirectory() as repository:
         for work in works:
             model = Path(repository, work.triton_model)
             (model / "1").mkdir(parents=True, exist_ok=True)
             shutil.copy(PEERS / "triton_model.py", model / "1/model.py")
+            shutil.copy(PEERS / "functions.py", model / "1")
             (model / "config.pbtxt").write_text(_triton_config(work, cores))
         options = (
             "--http-address=127.0.0.1 --http-port={port} --allow-grpc=false --allow-metrics=false "
