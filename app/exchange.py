@@ -15,6 +15,7 @@ from ops.spec import Spec
 from opserve.dtypes import Array
 
 Headers = dict[bytes, bytes]
+Write = Callable[[list[Array]], Reply]
 
 
 class Catalogue(NamedTuple):
@@ -33,12 +34,13 @@ class ReplySize(NamedTuple):
 
 
 class Writer(Protocol):
-    def size(self, job: Job, plan: Plan) -> ReplySize: ...
+    def size(self, plan: Plan) -> ReplySize: ...
 
-    def write(self, job: Job, plan: Plan, results: list[Array]) -> Reply: ...
+    def prepare(self, job: Job, plan: Plan) -> Write:
+        """The function from results to a reply. It may be used again, so it must keep neither the job nor the plan."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Endpoint:
     """One verb on one target."""
 
@@ -48,6 +50,8 @@ class Endpoint:
     read: Callable[[Headers, Body, Claim], tuple[Job, Writer]]
     is_binary: Callable[[Headers], bool]
     """Whether `read` takes the body as a writable memoryview rather than bytes. It may refuse the media type."""
+    headers: tuple[bytes, ...]
+    """Every header that `read` looks at."""
     inline_bytes: int = UNCOUNTED_BYTES
     """Bodies up to this size are read on the event loop, unless they are compressed."""
 

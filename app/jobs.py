@@ -11,7 +11,7 @@ from ops.budget import Budget
 from ops.cache import BoundedCache
 from ops.errors import LimitError, OpError, Place, quoted, suggestion
 from ops.graph.graph import Graph, NamedNode, Origin, build_graph, graph_of_op
-from ops.graph.plan import Plan, get_plan, plan_key, plans
+from ops.graph.plan import Plan, get_plan, plan_key
 from ops.graph.question import Key, Question
 from ops.graph.trace import Given
 from ops.registry import find
@@ -19,7 +19,7 @@ from ops.schema import Op
 from ops.spec import Spec
 from opserve.dtypes import BOOL, FLOAT64, Array
 from opserve.numbers import Numbers, WireError
-from opserve.wire import is_bytes, read_header, read_tensor
+from opserve.wire import read_header, read_tensor
 
 Verb = Literal["run", "gradient", "plan"]
 VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
@@ -35,21 +35,28 @@ class Job:
     question: Question
     inputs: dict[str, Given]
     seeds: dict[Key, Given]
-    encoding: str
-    """How the caller would read a JSON reply: "list" or "base64"."""
-    explicit_encoding: bool
+    sent: list[Any]
+    """The inputs and then the output gradients, in their wire form."""
+    encoding: str | None
+    """What the caller asked for."""
     positional: bool
     """Whether the inputs came as a list."""
 
-    def cached_plan(self) -> Plan | None:
-        return plans.get(plan_key(self.graph, self.question, self.inputs, self.seeds))
+    repeatable: bool = True
+    """False if the reply holds something that no other request will ask for."""
+
+    def feeds(self) -> list[Given]:
+        return [*self.inputs.values(), *self.seeds.values()]
+
+    def plan_key(self) -> Hashable:
+        return plan_key(self.graph, self.question, self.inputs, self.seeds)
 
     def plan(self, budget: Budget) -> Plan:
         return get_plan(self.graph, self.question, self.inputs, self.seeds, budget)
 
     def run(self, plan: Plan) -> list[Array]:
         """The outputs and then the gradients. The job owns its inputs, and may overwrite them."""
-        return [] if self.verb == "plan" else plan.run([*self.inputs.values(), *self.seeds.values()], True)
+        return [] if self.verb == "plan" else plan.run(self.feeds(), overwrite=True)
 
     def locate(self, error: OpError) -> None:
         """Make the error point at an input the way that the caller wrote it: by position or by name."""
@@ -112,10 +119,10 @@ def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
 def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, Any]) -> Job:
     read = _tensor_or_spec if verb == "plan" else read_tensor
     inputs: dict[str, Given] = {}
-    has_bytes = False
+    sent = []
     for name, key in keys.items():
         inputs[name] = read(given[key], ("inputs", key))
-        has_bytes = has_bytes or is_bytes(given[key])
+        sent.append(given[key])
     seeds: dict[Key, Given] = {}
     outputs = None if graph.op is not None or fields.get("outputs") is None else tuple(fields["outputs"])
     question = _JUST_RUN if outputs is None else Question(outputs)
@@ -124,13 +131,11 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
         for key, tensor in enumerate(upstream) if type(upstream) is list else upstream.items():
             if tensor is not None:
                 seeds[key] = read(tensor, ("output_grads", key))
-                has_bytes = has_bytes or is_bytes(tensor)
+                sent.append(tensor)
         # A plan covers the backward pass too if it is asked with any of a gradient's fields.
         if verb == "gradient" or seeds or jacobian or wrt is not None:
             question = Question(outputs, True, None if wrt is None else tuple(wrt), jacobian)
-    asked = fields.get("encoding")
-    encoding = asked or ("base64" if has_bytes else "list")
-    return Job(verb, graph, question, inputs, seeds, encoding, asked is not None, type(given) is list)
+    return Job(verb, graph, question, inputs, seeds, sent, fields.get("encoding"), type(given) is list)
 
 
 def _collection(fields: Any, field: str) -> Any:

@@ -19,7 +19,7 @@ Claim = Callable[[int], None]
 LIFTED_BYTES = 16_384
 BYTES_PER_ITEM = 128
 # Smaller bodies are parsed without a count or a claim. Their objects stay within some tens of megabytes.
-UNCOUNTED_BYTES = 1 << 19
+UNCOUNTED_BYTES = 1 << 20
 
 
 def _account(items: int, other_bytes: int, max_items: int, claim: Claim) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from starlette.types import Send
 
-from opserve.packing import Chunks
+from opserve.packing import JOINED_BYTES, Chunks
 
 # One write of a whole tensor would be copied into the transport's buffer.
 SLICE = 1 << 20
@@ -26,8 +26,8 @@ class Reply(NamedTuple):
                 "headers": [*headers, (b"content-length", b"%d" % length)],
             }
         )
-        if len(chunks) == 1 and length <= SLICE:
-            await send({"type": "http.response.body", "body": chunks[0]})
+        if length <= JOINED_BYTES:
+            await send({"type": "http.response.body", "body": b"".join(chunks)})
             return length
         for chunk in [memoryview(chunk) for chunk in chunks]:
             for start in range(0, len(chunk), SLICE):

@@ -67,7 +67,12 @@ def _v2(binary: bool) -> Interface:
 
 def _write_tesseract(work: Work, call: Mapping[str, Array]) -> Request:
     x, dy = (
-        {"object_type": "array", "shape": x.shape, "dtype": "float32", "data": {"buffer": x.tobytes(), "encoding": "base64"}}
+        {
+            "object_type": "array",
+            "shape": x.shape,
+            "dtype": "float32",
+            "data": {"buffer": x.tobytes(), "encoding": "base64"},
+        }
         for x in call.values()
     )
     message = {"inputs": {"x": x}, "vjp_inputs": ["x"], "vjp_outputs": ["y"], "cotangent_vector": {"y": dy}}

@@ -55,7 +55,9 @@ def chart(results: Sequence[Result], path: Path) -> None:
     lines = list(dict.fromkeys(map(line, compared)))
     figure = Figure((9, 1.2 + 0.32 * len(lines)), dpi=100, layout="constrained")
     axes = figure.subplots()
-    for cores, group in itertools.groupby(sorted(compared, key=lambda result: result.cores), lambda result: result.cores):
+    for cores, group in itertools.groupby(
+        sorted(compared, key=lambda result: result.cores), lambda result: result.cores
+    ):
         dots = [(result.ratio, lines.index(line(result)) + 0.25 * (cores - 1.5)) for result in group]
         axes.scatter(*zip(*dots, strict=True), s=22, alpha=0.7, label=f"{cores} core{'s' * (cores > 1)}")
     axes.axvline(1, color="black", linewidth=0.8)

@@ -149,7 +149,11 @@ def triton(cores: int, works: Sequence[Work]) -> Iterator[str]:
             "--http-address=127.0.0.1 --http-port={port} --allow-grpc=false --allow-metrics=false "
             "--disable-auto-complete-config --exit-timeout-secs=0"
         )
-        command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
+        command = [
+            home / "bin/tritonserver",
+            f"--model-repository={repository}",
+            f"--backend-directory={home}/backends",
+        ]
         with _running([*command, *options.split()], variables, cores, "/v2/health/ready") as url:
             yield url
 

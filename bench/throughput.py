@@ -22,7 +22,12 @@ def _rate(url: str, work: Work, interface: Interface, cores: int, checked: bool 
     # This also waits for whatever the server still had to do from the last load.
     for _ in range(2):
         request = requests[-1]
-        reply = httpx.post(url + request.path, content=request.body, headers={**request.headers, "Accept-Encoding": "identity"}, timeout=60)
+        reply = httpx.post(
+            url + request.path,
+            content=request.body,
+            headers={**request.headers, "Accept-Encoding": "identity"},
+            timeout=60,
+        )
     reply.raise_for_status()
     if checked:
         check(work, work.calls[-1], interface.read(reply))

@@ -1,7 +1,8 @@
-"""Messages to JSON or msgpack. Arrays anywhere in a message are written as tensor data, large ones without a copy."""
+"""Messages to JSON or msgpack. Tensor data is spliced in afterwards, so large arrays are never copied by an encoder."""
 
 import os
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,56 +14,94 @@ from opserve.numbers import nested_lists
 
 Chunks = list[bytes | memoryview]
 
-# Data past this size is left out of the encoder's buffer. A mark holds its place, and is never sent.
-_SPLICED_BYTES = 16_384
+# Up to this size, copying is quicker than handling one more chunk.
+JOINED_BYTES = 16_384
+# Holds the place of tensor data in an encoded message, and is never sent.
 _MARK = os.urandom(16).hex().encode()
+
+
+class Gap:
+    """Stands in a message for the data of an array that is not known yet."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Form(NamedTuple):
+    """An encoded message with its tensor data left out. It can be filled again and again."""
+
+    first: bytes
+    following: list[bytes]
+    """What comes after each gap."""
+    encode: Callable[[Array], bytes | memoryview]
+
+    def fill(self, arrays: Sequence[Array]) -> Chunks:
+        first, following, encode = self
+        chunks: Chunks = [first]
+        size = 0
+        for array, literal in zip(arrays, following):  # noqa: B905
+            chunks += (encode(array), literal)
+            size += array.nbytes
+        return [b"".join(chunks)] if size <= JOINED_BYTES else chunks
 
 
 def raw_bytes(array: Array) -> bytes | memoryview:
     """The bytes in C order: the array's own memory if it is large and contiguous."""
-    if array.nbytes <= _SPLICED_BYTES:
+    if array.nbytes <= JOINED_BYTES:
         return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _spliced(encoded: bytes, held: Chunks) -> Chunks:
-    if not held:
-        return [encoded]
-    chunks: Chunks = [b""] * (2 * len(held) + 1)
-    chunks[::2], chunks[1::2] = encoded.split(_MARK), held
-    return chunks
+def msgpack_form(message: Any, as_lists: bool = False, found: list[Array] | None = None) -> Form:
+    """Each Gap or array in the message becomes a gap, and is added to `found`."""
+
+    def mark(data: Any) -> msgspec.Raw:
+        if found is not None:
+            found.append(data)
+        return msgspec.Raw(_MARK if as_lists else b"\xc6" + data.nbytes.to_bytes(4) + _MARK)
+
+    first, *following = msgspec.msgpack.encode(message, enc_hook=mark).split(_MARK)
+    return Form(first, following, _msgpack_lists if as_lists else raw_bytes)
+
+
+def json_form(message: Any, as_lists: bool = False, found: list[Array] | None = None) -> Form:
+    """Each Gap or array in the message becomes a gap, and is added to `found`."""
+
+    def mark(data: Any) -> orjson.Fragment:
+        if found is not None:
+            found.append(data)
+        return orjson.Fragment(_MARK if as_lists else b'"%b"' % _MARK)
+
+    first, *following = orjson.dumps(message, mark).split(_MARK)
+    return Form(first, following, _json_lists if as_lists else _base64)
 
 
 def pack_msgpack(message: Any, as_lists: bool = False) -> Chunks:
-    held: Chunks = []
-
-    def write(array: Array) -> Any:
-        if as_lists:
-            return nested_lists(array)
-        if array.nbytes <= _SPLICED_BYTES:
-            return array.tobytes()
-        held.append(raw_bytes(array))
-        return msgspec.Raw(b"\xc6" + array.nbytes.to_bytes(4) + _MARK)
-
-    return _spliced(msgspec.msgpack.encode(message, enc_hook=write), held)
+    arrays: list[Array] = []
+    return msgpack_form(message, as_lists, arrays).fill(arrays)
 
 
 def pack_json(message: Any, as_lists: bool = False) -> Chunks:
-    held: Chunks = []
+    arrays: list[Array] = []
+    return json_form(message, as_lists, arrays).fill(arrays)
 
-    def write(array: Array) -> Any:
-        if array.nbytes <= (256 if as_lists else _SPLICED_BYTES):
-            return nested_lists(array) if as_lists else pybase64.b64encode_as_string(array.tobytes())
-        held.append(_json_lists(array) if as_lists else pybase64.b64encode(raw_bytes(array)))
-        return orjson.Fragment(_MARK if as_lists else b'"%b"' % _MARK)
 
-    return _spliced(orjson.dumps(message, write), held)
+def _base64(array: Array) -> bytes:
+    return pybase64.b64encode(raw_bytes(array))
+
+
+def _msgpack_lists(array: Array) -> bytes:
+    return msgspec.msgpack.encode(nested_lists(array))
 
 
 @np.errstate(invalid="ignore")
 def _json_lists(array: Array) -> bytes:
-    # Floats are written as float64, which every reader parses to exactly the value computed.
-    plain = np.require(array, FLOAT64 if array.dtype in FLOATS else array.dtype, ["C", "A"])
-    if plain.dtype == FLOAT64 and not np.isfinite(plain).all():
-        return orjson.dumps(nested_lists(plain))
-    return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
+    if array.ndim and array.size:
+        # Floats are written as float64, which every reader parses to exactly the value computed.
+        plain = np.array(array, FLOAT64 if array.dtype in FLOATS else array.dtype, order="C")
+        text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
+        if b"n" not in text:  # orjson writes null for what is not finite.
+            return text
+    return orjson.dumps(nested_lists(array))

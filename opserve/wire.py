@@ -92,7 +92,9 @@ def read_tensor(tensor: Any, loc: Place = ()) -> Array | Numbers:
         if dtype is None or shape is None:
             missing = "dtype" if dtype is None else "shape"
             raise WireError("missing_field", f"A tensor whose data is bytes needs a {missing}.", (*loc, missing))
-        return from_bytes(_decoded(data, at) if type(data) in (str, Base64) else data, dtype, shape, at)
+        if type(data) in (str, Base64):
+            data = decode_base64(data if type(data) is str else data.text, at)
+        return from_bytes(data, dtype, shape, at)
     numbers = Numbers(data, at)
     if shape is not None and shape != numbers.shape:
         found = numbers.shape
@@ -105,7 +107,7 @@ def read_tensor(tensor: Any, loc: Place = ()) -> Array | Numbers:
     return numbers if dtype is None else numbers.typed(dtype)
 
 
-def from_bytes(data: bytes | bytearray | memoryview, dtype: DType, shape: tuple[int, ...], loc: Place) -> Array:
+def from_bytes(data: bytes | bytearray | memoryview, dtype: DType, shape: tuple[int, ...], loc: Place = ()) -> Array:
     """A view of little-endian bytes in C order."""
     needed = math.prod(shape) * dtype.itemsize
     if len(data) != needed:
@@ -117,8 +119,7 @@ def from_bytes(data: bytes | bytearray | memoryview, dtype: DType, shape: tuple[
     return array
 
 
-def _decoded(data: str | Base64, loc: Place) -> bytearray:
-    text = data if isinstance(data, str) else data.text
+def decode_base64(text: str | memoryview, loc: Place = ()) -> bytearray:
     try:
         if isinstance(text, str) and ("\n" in text or "\r" in text):
             text = text.replace("\n", "").replace("\r", "")

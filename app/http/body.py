@@ -8,7 +8,7 @@ from starlette.types import Message, Receive
 from app.errors import HttpError
 from app.exchange import Headers
 from app.http.admission import Admission, Loan, overloaded
-from app.parsing import Body, Claim
+from app.parsing import UNCOUNTED_BYTES, Body, Claim
 from ops.budget import AbandonedError
 from ops.errors import LimitError, quoted
 
@@ -70,7 +70,7 @@ async def read_body(
             continue
         chunks.append(chunk)
         # Reused memory is already resident, so only a caller that is really sending gets the whole buffer.
-        if weight == 1 and more and received * 64 >= declared:
+        if weight == 1 and declared > UNCOUNTED_BYTES and received * 64 >= declared:
             buffer = _buffer(declared)
             buffer[:received] = b"".join(chunks)
             chunks.clear()

@@ -68,7 +68,8 @@ class Gateway:
                     binary = endpoint.is_binary(headers)
                     body = await read_body(receive, headers, binary, self._settings.max_body, self.admission, loan)
                     received = len(body)
-                    reply = await self._scheduler.answer(endpoint, headers, body, loan, receive)
+                    reply = self._scheduler.recall(endpoint, headers, body, loan)
+                    reply = reply or await self._scheduler.answer(endpoint, headers, body, loan, receive)
             except Exception as error:
                 reply = error_reply(error, path)
             if reply is None:

@@ -10,13 +10,15 @@ from starlette.types import Receive
 from app.exchange import Endpoint, Headers, ReplySize, Writer
 from app.http.admission import JOB_THREADS, Admission, Loan
 from app.http.body import FREE_BYTES, inflate
+from app.http.layouts import Layouts, shelf_key
 from app.jobs import Job
 from app.parsing import Body
 from app.reply import Reply
 from app.settings import Settings
 from ops.budget import Budget, checkpoint, current_budget
 from ops.errors import LimitError, OpError
-from ops.graph.plan import Plan
+from ops.graph.plan import Plan, plans
+from opserve.numbers import WireError
 
 # Up to a few milliseconds. The hop to a thread and back costs a tenth of one.
 INLINE_WORK = 100_000_000
@@ -35,14 +37,29 @@ class Scheduler:
         self._settings = settings
         self._admission = admission
         self._limits = Budget(admission.max_memory, settings.max_work)
+        self._layouts = Layouts()
         self._threads = ThreadPoolExecutor(JOB_THREADS, "opserve-job")
+
+    def recall(self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan) -> Reply | None:
+        """The reply, if the body has a known layout and nothing is amiss. Otherwise `answer` finds out what is."""
+        try:
+            if (recalled := self._layouts.recall(shelf_key(endpoint, headers, body), body)) is None:
+                return None
+            layout, plan, arrays = recalled
+            if layout.reply_bytes > FREE_BYTES and not self._lend(layout.reply_bytes, loan):
+                return None
+            return layout.write(plan.run(arrays))
+        except (OpError, WireError):
+            return None
 
     async def answer(self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan, receive: Receive) -> Reply:
         read = None
         if len(body) <= endpoint.inline_bytes and b"content-encoding" not in headers:
             read = job, writer = endpoint.read(headers, body, _unclaimed)
             try:
-                if (reply := self._answer_inline(job, writer, loan)) is not None:
+                if (
+                    reply := self._answer_inline(job, writer, loan, shelf_key(endpoint, headers, body), body)
+                ) is not None:
                     return reply
             except OpError as error:
                 job.locate(error)
@@ -66,7 +83,7 @@ class Scheduler:
         if job.verb == "plan":
             return _NO_REPLY
         self._limits.check(plan.memory, plan.work)
-        size = writer.size(job, plan)
+        size = writer.size(plan)
         if size.encoded > self._settings.max_reply:
             raise LimitError(
                 "reply_limit",
@@ -75,19 +92,27 @@ class Scheduler:
             )
         return size
 
-    def _answer_inline(self, job: Job, writer: Writer, loan: Loan) -> Reply | None:
-        if (plan := job.cached_plan()) is None:
+    def _lend(self, reply_bytes: int, loan: Loan) -> bool:
+        """Charge a reply for as long as its caller takes to read it."""
+        if lent := self._admission.work.try_take(reply_bytes):
+            loan.work += reply_bytes
+        return lent
+
+    def _answer_inline(self, job: Job, writer: Writer, loan: Loan, key: tuple[object, ...], body: Body) -> Reply | None:
+        plan = cached = plans.get(job.plan_key())
+        if plan is None:
             if job.graph.op is None or len(job.inputs) + (job.graph.output_count or 0) > INLINE_ARGUMENTS:
                 return None
             plan = job.plan(self._limits)
         encoded, memory = self._reply_size(job, writer, plan)
         if (plan.work > INLINE_WORK and job.verb != "plan") or memory > INLINE_REPLY_MEMORY:
             return None
-        if encoded > FREE_BYTES:
-            if not self._admission.work.try_take(encoded):
-                return None
-            loan.work = encoded
-        return writer.write(job, plan, job.run(plan))
+        if encoded > FREE_BYTES and not self._lend(encoded, loan):
+            return None
+        write = writer.prepare(job, plan)
+        if cached and job.repeatable and job.verb != "plan":
+            self._layouts.learn(key, body, job, plan, write, encoded)
+        return write(job.run(plan))
 
     def _answer_aside(
         self, errand: "_Errand", endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
@@ -105,7 +130,7 @@ class Scheduler:
             job.locate(error)
             raise
         checkpoint()
-        return writer.write(job, plan, results)
+        return writer.prepare(job, plan)(results)
 
 
 class _Errand:

@@ -1,11 +1,11 @@
 """The computing routes under /v1: each verb on an op, a graph or a model, in JSON or msgpack."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from app.errors import HttpError
-from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Writer, bytes_size, lists_size
+from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
 from app.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
 from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
 from app.reply import Reply
@@ -14,7 +14,8 @@ from ops.graph.model import Model
 from ops.graph.plan import Plan
 from ops.registry import find
 from opserve.dtypes import NAMES, Array
-from opserve.packing import pack_json, pack_msgpack
+from opserve.packing import Gap, json_form, msgpack_form
+from opserve.wire import is_bytes
 
 MSGPACK_TYPES = (b"application/msgpack", b"application/x-msgpack", b"application/vnd.msgpack")
 # Node's fetch sends text/plain, and `curl -d` the form type, unless told otherwise.
@@ -47,8 +48,8 @@ def _replies_in_msgpack(accept: bytes, sent_msgpack: bool) -> bool:
     return sent_msgpack if weights[True] == weights[False] else weights[True] > weights[False]
 
 
-def answer_of(job: Job, plan: Plan, results: list[Array]) -> dict[str, Any]:
-    """The reply's message, with each tensor's data still an array."""
+def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str, Any]:
+    """The reply's message, with each tensor's data not yet encoded."""
     tensors: list[dict[str, Any]] = [
         {"name": name, "dtype": NAMES[dtype], "shape": shape}
         for name, (dtype, shape) in zip(plan.outputs + plan.gradients, plan.results)  # noqa: B905
@@ -69,12 +70,14 @@ class _Writer(NamedTuple):
     msgpack: bool
     as_lists: bool
 
-    def size(self, job: Job, plan: Plan) -> ReplySize:
+    def size(self, plan: Plan) -> ReplySize:
         return lists_size(plan.results) if self.as_lists else bytes_size(plan.results, not self.msgpack)
 
-    def write(self, job: Job, plan: Plan, results: list[Array]) -> Reply:
-        pack, media_type = (pack_msgpack, MSGPACK_TYPES[0]) if self.msgpack else (pack_json, JSON_TYPES[0])
-        return Reply([(b"content-type", media_type)], pack(answer_of(job, plan, results), self.as_lists))
+    def prepare(self, job: Job, plan: Plan) -> Write:
+        form_of, media_type = (msgpack_form, MSGPACK_TYPES[0]) if self.msgpack else (json_form, JSON_TYPES[0])
+        gaps = [] if job.verb == "plan" else [Gap(spec.nbytes) for spec in plan.results]
+        fill, headers = form_of(answer_of(job, plan, gaps), self.as_lists).fill, [(b"content-type", media_type)]
+        return lambda results: Reply(headers, fill(results))
 
 
 _WRITERS = {(msgpack, as_lists): _Writer(msgpack, as_lists) for msgpack in (False, True) for as_lists in (False, True)}
@@ -90,9 +93,10 @@ def _endpoint(
         job = job_of(parse_msgpack(body, max_items, claim) if msgpack else parse_json(bytes(body), max_items, claim))
         if b"accept" in headers:
             msgpack = _replies_in_msgpack(headers[b"accept"], msgpack)
-        return job, _WRITERS[msgpack, job.encoding == "list" and (job.explicit_encoding or not msgpack)]
+        as_lists = job.encoding == "list" if job.encoding else not msgpack and not any(map(is_bytes, job.sent))
+        return job, _WRITERS[msgpack, as_lists]
 
-    return Endpoint(target, verb, read, _sends_msgpack, inline_bytes)
+    return Endpoint(target, verb, read, _sends_msgpack, (b"content-type", b"accept"), inline_bytes)
 
 
 def find_model(catalogue: Catalogue, name: str) -> Model:

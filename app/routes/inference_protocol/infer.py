@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from app.envelope import MAX_NAMES, Name, validated
 from app.errors import HttpError
-from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Writer, bytes_size, lists_size
+from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
 from app.jobs import Job, Verb, model_job, op_job
 from app.parsing import Body, Claim, parse_json
 from app.reply import SLICE, Reply
@@ -21,7 +21,7 @@ from ops.graph.model import Model
 from ops.graph.plan import Plan
 from ops.schema import Op
 from opserve.dtypes import PROTOCOL_NAMES, Array
-from opserve.packing import Chunks, pack_json, raw_bytes
+from opserve.packing import Chunks, Gap, json_form, raw_bytes
 
 HEADER_LENGTH = b"inference-header-content-length"
 # Triton's own parameters. They steer its scheduler, and mean nothing to a service without state.
@@ -86,7 +86,7 @@ class _Writer(NamedTuple):
                 raise OpError("unknown_name", f"There is no output {quoted(name)}. The outputs are {listed}.")
         return [(name, index_of[name], binary) for name, binary in self.wanted.items()]
 
-    def size(self, job: Job, plan: Plan) -> ReplySize:
+    def size(self, plan: Plan) -> ReplySize:
         encoded = memory = 0
         for _, index, binary in self._chosen(plan):
             spec = plan.results[index]
@@ -94,27 +94,28 @@ class _Writer(NamedTuple):
             encoded, memory = encoded + size.encoded, memory + size.memory
         return ReplySize(encoded, memory + encoded + 4 * SLICE if self.coding else memory)
 
-    def write(self, job: Job, plan: Plan, results: list[Array]) -> Reply:
-        outputs: list[dict[str, Any]] = []
-        tails: Chunks = []
-        for name, index, binary in self._chosen(plan):
-            array = results[index]
-            output: dict[str, Any] = {"name": name, "datatype": PROTOCOL_NAMES[array.dtype], "shape": array.shape}
-            outputs.append(output)
-            if binary:
-                output["parameters"] = {"binary_data_size": array.nbytes}
-                tails.append(raw_bytes(array))
-            else:
-                output["data"] = array.reshape(-1)
-        chunks = pack_json({**self.head, "outputs": outputs}, as_lists=True)
-        headers = [(b"content-type", b"application/octet-stream" if tails else b"application/json")]
-        if tails:
-            headers.append((HEADER_LENGTH, b"%d" % sum(map(len, chunks))))
-            chunks += tails
-        if self.coding:
-            headers.append((b"content-encoding", self.coding))
-            chunks = _compressed(chunks, self.coding)
-        return Reply(headers, chunks)
+    def prepare(self, job: Job, plan: Plan) -> Write:
+        chosen, coding = self._chosen(plan), self.coding
+        outputs = []
+        for name, index, binary in chosen:
+            spec = plan.results[index]
+            data = {"parameters": {"binary_data_size": spec.nbytes}} if binary else {"data": Gap(spec.nbytes)}
+            outputs.append({"name": name, "datatype": PROTOCOL_NAMES[spec.dtype], "shape": spec.shape, **data})
+        form = json_form({**self.head, "outputs": outputs}, as_lists=True)
+        listed = [index for _, index, binary in chosen if not binary]
+        appended = [index for _, index, binary in chosen if binary]
+        headers = [(b"content-type", b"application/octet-stream" if appended else b"application/json")]
+        if coding:
+            headers.append((b"content-encoding", coding))
+
+        def write(results: list[Array]) -> Reply:
+            chunks: Chunks = form.fill([results[index].reshape(-1) for index in listed]) if listed else [form.first]
+            all_headers = [*headers, (HEADER_LENGTH, b"%d" % sum(map(len, chunks)))] if appended else headers
+            for index in appended:
+                chunks.append(raw_bytes(results[index]))
+            return Reply(all_headers, _compressed(chunks, coding) if coding else chunks)
+
+        return write
 
 
 def _compressed(chunks: Chunks, coding: bytes) -> Chunks:
@@ -205,7 +206,7 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
 
     head = {"model_name": served.name, "model_version": served.version}
     if identifier := request.get("id"):
-        head["id"] = identifier
+        head["id"], job.repeatable = identifier, False
     # General clients offer several codings by habit, and compressing floats would only slow them down.
     coding = headers.get(b"accept-encoding")
     return job, _Writer(head, wanted, binary, coding if coding in _WINDOW_BITS else None)
@@ -222,7 +223,8 @@ def _has_binary(headers: Headers) -> bool:
 def _endpoint(catalogue: Catalogue, name: str, version: str | None = None) -> Endpoint:
     served = find_served(catalogue, name, version)
     label = f"{'model' if isinstance(served.target, Model) else 'op'}:{served.target.name}"
-    return Endpoint(label, _verb(served), functools.partial(_read, served, catalogue.settings.max_items), _has_binary)
+    read = functools.partial(_read, served, catalogue.settings.max_items)
+    return Endpoint(label, _verb(served), read, _has_binary, (HEADER_LENGTH, b"accept-encoding"))
 
 
 ROUTES = [Route("/v2/models/{name}/infer", _endpoint), Route("/v2/models/{name}/versions/{version}/infer", _endpoint)]

@@ -1,0 +1,120 @@
+"""Remembers where the tensors lie in the bodies that callers repeat.
+
+Most callers send the same request again and again with other values. A body that equals an earlier one outside its
+tensors' bytes would parse, check and plan to the same result, so those steps are skipped. No tensor data is kept,
+except inputs that decide a shape, which count as part of the layout.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from app.exchange import Endpoint, Headers, Write
+from app.jobs import Job
+from app.parsing import Body
+from ops.cache import BoundedCache
+from ops.graph.plan import Plan, plans
+from opserve.dtypes import Array, DType
+from opserve.numbers import Numbers
+from opserve.wire import Base64, decode_base64, from_bytes, is_bytes
+
+CACHE_BYTES = 16 << 20
+MAX_ENVELOPE_BYTES = 1 << 16
+LAYOUTS_PER_LENGTH = 4
+# Learning costs about as much as a request, so callers whose bodies never repeat pay for it only now and then.
+MISSES_BETWEEN_LESSONS = 32
+
+
+class Slot(NamedTuple):
+    start: int
+    end: int
+    dtype: DType
+    shape: tuple[int, ...]
+    base64: bool
+
+
+class Layout(NamedTuple):
+    literals: list[tuple[int, int, bytes]]
+    """The parts of the body around the slots, each with its start and end."""
+    feeds: list[Slot | Array]
+    plan_key: Hashable
+    write: Write
+    reply_bytes: int
+
+    def arrays(self, body: Body) -> list[Array] | None:
+        """The plan's feeds, or None if the body has another layout. Raises WireError for bad data."""
+        for start, end, literal in self.literals:
+            if body[start:end] != literal:
+                return None
+        view, arrays = memoryview(body), []
+        for feed in self.feeds:
+            if isinstance(feed, Slot):
+                start, end, dtype, shape, base64 = feed
+                feed = from_bytes(decode_base64(view[start:end]) if base64 else view[start:end], dtype, shape)
+            arrays.append(feed)
+        return arrays
+
+
+class _Shelf:
+    """The layouts of one endpoint, one set of headers and one length of body."""
+
+    __slots__ = ("layouts", "misses")
+
+    def __init__(self) -> None:
+        self.layouts: list[Layout] = []
+        self.misses = 0
+
+
+def shelf_key(endpoint: Endpoint, headers: Headers, body: Body) -> tuple[Endpoint | int | bytes | None, ...]:
+    return (endpoint, len(body), headers.get(b"content-encoding"), *map(headers.get, endpoint.headers))
+
+
+class Layouts:
+    def __init__(self) -> None:
+        self._shelves: BoundedCache[_Shelf] = BoundedCache(CACHE_BYTES)
+
+    def recall(self, key: Hashable, body: Body) -> tuple[Layout, Plan, list[Array]] | None:
+        if shelf := self._shelves.get(key):
+            for layout in shelf.layouts:
+                if (arrays := layout.arrays(body)) is not None and (plan := plans.get(layout.plan_key)):
+                    return layout, plan, arrays
+        return None
+
+    def learn(self, key: tuple[object, ...], body: Body, job: Job, plan: Plan, write: Write, reply_bytes: int) -> None:
+        shelf = self._shelves.get(key) or _Shelf()
+        shelf.misses += 1
+        if shelf.misses > LAYOUTS_PER_LENGTH and shelf.misses % MISSES_BETWEEN_LESSONS:
+            return
+        if (found := _locate(bytes(body), job, plan)) is not None:
+            layout = Layout(*found, job.plan_key(), write, reply_bytes)
+            shelf.layouts = [layout, *shelf.layouts[: LAYOUTS_PER_LENGTH - 1]]
+        size = 512 + sum(len(part) for part in key if isinstance(part, bytes))
+        for layout in shelf.layouts:
+            size += 1024 * (2 + len(layout.feeds) + len(plan.results)) + 8 * sum(len(x) for _, _, x in layout.literals)
+        self._shelves.put(key, shelf, size)
+
+
+def _locate(body: bytes, job: Job, plan: Plan) -> tuple[list[tuple[int, int, bytes]], list[Slot | Array]] | None:
+    """The literals and feeds of a layout, or None if the place of some tensor's data is not certain."""
+    deciding = [name in job.graph.deciding for name in job.inputs] + [False] * len(job.seeds)
+    feeds: list[Slot | Array] = []
+    for given, sent, dtype, decides in zip(job.feeds(), job.sent, plan.feeds, deciding, strict=True):
+        if decides or 0 in given.shape:
+            feeds.append(given.typed(dtype) if isinstance(given, Numbers) else np.array(given))
+            continue
+        if not is_bytes(sent):
+            return None
+        data = sent["data"]
+        base64 = isinstance(data, str | Base64)
+        data = data.encode() if isinstance(data, str) else data.text if isinstance(data, Base64) else data
+        # Without escapes the data stands in the body as it is, so if it stands there once, that is its place.
+        start = body.find(data)
+        if start < 0 or body.find(data, start + 1) >= 0 or (base64 and b"\\" in body):
+            return None
+        feeds.append(Slot(start, start + len(data), dtype, given.shape, base64))
+    edges = [0, *sorted(edge for feed in feeds if isinstance(feed, Slot) for edge in feed[:2]), len(body)]
+    literals = [
+        (start, end, body[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end
+    ]
+    return (literals, feeds) if sum(len(literal) for _, _, literal in literals) <= MAX_ENVELOPE_BYTES else None

@@ -1,0 +1,85 @@
+"""Bodies that repeat an earlier one's layout get the answers that they would have got anyway."""
+
+import base64
+import gc
+import json
+
+import httpx
+import msgspec
+import numpy as np
+import pytest
+
+from app.http.layouts import Layout
+from app.main import Service
+from app.settings import Settings
+
+CODECS = {"application/msgpack": msgspec.msgpack, "application/json": msgspec.json}
+
+
+def tensor(array):
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
+
+
+def call(http, media_type, path, **message):
+    body = CODECS[media_type].encode(message)
+    return http.post(f"/v1/{path}", content=body, headers={"Content-Type": media_type, "Accept": "application/msgpack"})
+
+
+def results(reply, dtype=np.float32):
+    assert reply.status_code == 200, reply.text
+    tensors = [x for group in msgspec.msgpack.decode(reply.content).values() for x in group]
+    return [np.frombuffer(x["data"], dtype).reshape(x["shape"]) for x in tensors]
+
+
+@pytest.mark.parametrize("media_type", CODECS)
+@pytest.mark.parametrize("size", [1, 7, 20_000])
+def test_new_values_attributes_and_shapes_of_the_same_length(http, media_type, size):
+    rng = np.random.default_rng(size)
+    for turn in range(60):
+        x, dy = rng.standard_normal((2, size), np.float32)
+        x = dy if turn % 7 == 0 else x
+        alpha = (0.25, 0.75)[turn % 3 == 0]
+        reply = call(
+            http,
+            media_type,
+            "ops/LeakyRelu/gradient",
+            output_grads=[tensor(dy)],
+            inputs=[tensor(x)],
+            attrs={"alpha": alpha},
+        )
+        np.testing.assert_array_equal(results(reply), [np.where(x > 0, x, alpha * x), np.where(x > 0, dy, alpha * dy)])
+        shape = np.array([1, -1] if turn % 5 else [-1, 1])
+        reply = call(http, media_type, "ops/Reshape", inputs=[tensor(x), tensor(shape)])
+        np.testing.assert_array_equal(results(reply)[0], x.reshape(shape), strict=True)
+
+
+@pytest.mark.parametrize("media_type", CODECS)
+def test_data_that_also_spells_part_of_the_envelope(http, media_type):
+    for data in [b"uint8!", base64.b64decode("shape+++")] * 4 + [b"shape\x91"] * 4 + [b"abcdef"] * 4 + [b"ghijkl"]:
+        x = np.frombuffer(data, np.uint8)
+        assert results(call(http, media_type, "ops/Identity", inputs=[tensor(x)]), np.uint8)[0].tobytes() == data
+
+
+def test_bad_data_in_a_known_layout(http):
+    for divisor in (3, 5, 6, 9, 0):
+        inputs = [tensor(np.array([90], np.int32)), tensor(np.array([divisor], np.int32))]
+        reply = call(http, "application/json", "ops/Div", inputs=inputs)
+    assert (reply.status_code, reply.json()["loc"]) == (422, ["inputs", 1])
+    for text in ("AACAPw==", "AAAAQA==", "AABAQA==", "AACAQA==", "AAC!QA=="):
+        reply = http.post("/v1/ops/Neg", json={"inputs": [{"dtype": "float32", "shape": [1], "data": text}]})
+    assert (reply.json()["code"], reply.json()["loc"]) == ("invalid_base64", ["inputs", 0, "data"])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_layout_is_learnt_and_holds_no_data(anyio_backend):
+    secret = base64.b64encode(np.array([1.25, 2.5, 77.0]).tobytes())
+    body = json.dumps({"inputs": [{"dtype": "float64", "shape": [3], "data": secret.decode()}]})
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(Service(Settings())), base_url="http://localhost"
+    ) as http:
+        for _ in range(4):
+            assert (await http.post("/v1/ops/Abs", content=body)).json()["outputs"][0]["data"] == secret.decode()
+        (layout,) = [item for item in gc.get_objects() if type(item) is Layout]
+    assert b"".join(literal for _, _, literal in layout.literals) == body.encode().replace(secret, b"")
+    assert not any(isinstance(feed, np.ndarray) for feed in layout.feeds)
