@@ -1,0 +1,26 @@
+"""The Python client. `opserve` itself gives each of these names."""
+
+from opserve.client.clients import AsyncClient, Client
+from opserve.client.errors import (
+    AccessError,
+    ArgumentError,
+    BadReplyError,
+    ConnectionFailedError,
+    InvalidRequestError,
+    LimitError,
+    NotFoundError,
+    OpserveError,
+    ServerError,
+    StatusError,
+    TimedOutError,
+    TransportError,
+    UnavailableError,
+)
+from opserve.client.replies import Cost, Plan, Result
+from opserve.client.requests import Spec, node
+
+__all__ = [
+    "AccessError", "ArgumentError", "AsyncClient", "BadReplyError", "Client", "ConnectionFailedError", "Cost",
+    "InvalidRequestError", "LimitError", "NotFoundError", "OpserveError", "Plan", "Result", "ServerError", "Spec",
+    "StatusError", "TimedOutError", "TransportError", "UnavailableError", "node",
+]  # fmt: skip
