@@ -11,3 +11,13 @@ class CommandError(Exception):
     def __init__(self, message: str, exit_code: int = FAILED) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+    @classmethod
+    def at(cls, detail: str, loc: tuple[str | int, ...]) -> "CommandError":
+        """A refused call, with the place in its request."""
+        return cls(f"{detail} (at {'.'.join(map(str, loc))})" if len(loc) > 1 else detail)
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that a name from a file cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)

@@ -22,7 +22,7 @@ def start(**options: Any) -> None:
         load_plugins(settings.plugin)
         serve(settings)
     except (PluginError, StartError, ModelError) as error:
-        raise CommandError(str(error)) from None
+        raise CommandError(str(error)) from error
 
 
 def _complaint(error: Any, given: dict[str, Any]) -> str:

@@ -1,0 +1,88 @@
+"""`opserve run` and `opserve gradient`: a command line as a request."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from app.cli.backend import Backend, Verb, is_graph_file
+from app.cli.failure import MISUSED, CommandError
+from app.cli.reading import as_sent, read_attrs, read_json, read_tensors
+from app.cli.results import check_destination, print_results, save_results
+from app.cli.terminal import working
+from ops.errors import quoted
+
+_GRADIENT_FIELDS = ("output_grads", "wrt", "jacobian")
+
+
+class Call(NamedTuple):
+    """As typed."""
+
+    verb: Verb
+    target: str
+    tensors: list[str] | None
+    attrs: list[str] | None
+    num_outputs: int | None
+    outputs: list[str] | None
+    output_grads: list[str] | None = None
+    wrt: list[str] | None = None
+    jacobian: bool = False
+
+
+def compute(backend: Backend, call: Call, save: Path | None, as_json: bool) -> None:
+    if save is not None:
+        check_destination(save)
+    message = _message(backend, call)
+    with working(call.target):
+        outputs, gradients = backend.answer(call.target, call.verb, message)
+    if save is not None:
+        save_results(save, outputs, gradients)
+    if as_json or save is None:
+        print_results(outputs, gradients, as_json)
+
+
+def _message(backend: Backend, call: Call) -> dict[str, Any]:
+    message = _graph(call.target, call.verb) if is_graph_file(call.target) else {}
+    positional, named = read_tensors(call.tensors)
+    if positional and is_graph_file(call.target):
+        raise CommandError("A graph's inputs are given by name, such as x=x.npy.", MISUSED)
+    if positional and named:
+        named = _by_name(positional, named, backend.describe(call.target)["inputs"])
+    if named and isinstance(message.get("inputs"), dict):
+        named = message["inputs"] | named
+    seeds, named_seeds = read_tensors(call.output_grads)
+    if seeds and named_seeds:
+        raise CommandError("Give every --grad by position, or every one by name.", MISUSED)
+    if call.jacobian or seeds or named_seeds:
+        # These two exclude each other, so either one here overrides both in a graph's file.
+        message = {field: value for field, value in message.items() if field not in ("output_grads", "jacobian")}
+    typed = {
+        "attrs": read_attrs(call.attrs),
+        "outputs": call.outputs,
+        "wrt": call.wrt,
+        "jacobian": call.jacobian,
+        "output_grads": named_seeds or seeds,
+        "inputs": named or positional,
+    }
+    count = {} if call.num_outputs is None else {"num_outputs": call.num_outputs}
+    return message | count | {field: value for field, value in typed.items() if value}
+
+
+def _by_name(positional: list[Any], named: dict[str, Any], ports: list[dict[str, Any]]) -> dict[str, Any]:
+    first = {port["name"]: tensor for port, tensor in zip(ports, positional, strict=False)}
+    if len(first) < len(positional):
+        raise CommandError("Give these inputs all by position, or all by name.", MISUSED)
+    if twice := [name for name in first if name in named]:
+        raise CommandError(f"The input {quoted(twice[0])} is given both by position and by name.", MISUSED)
+    return first | named
+
+
+def _graph(file: str, verb: Verb) -> dict[str, Any]:
+    """A graph's file is a request to /v1/graph or /v1/graph/gradient, whose inputs may be left to the command line."""
+    request = read_json(file)
+    if not isinstance(request, dict) or "nodes" not in request:
+        raise CommandError(f'{file} is not a graph, which reads {{"nodes": […], "outputs": […]}}.', MISUSED)
+    for field in ("inputs", "output_grads"):
+        if isinstance(tensors := request.get(field), dict):
+            request[field] = {name: as_sent(tensor, f"{quoted(name)} in {file}") for name, tensor in tensors.items()}
+        elif isinstance(tensors, list):
+            request[field] = [as_sent(tensor, f"{field} in {file}") for tensor in tensors]
+    return {field: value for field, value in request.items() if verb == "gradient" or field not in _GRADIENT_FIELDS}

@@ -1,0 +1,65 @@
+"""Outputs and gradients, printed or saved."""
+
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from app.cli.backend import Arrays
+from app.cli.failure import MISUSED, CommandError, printable
+from opserve.dtypes import NAMES, Array, widened
+from opserve.packing import Chunks, pack_json
+from opserve.wire import describe_tensor
+
+
+def named_tensor(name: str, array: Array) -> dict[str, Any]:
+    return {"name": name, **describe_tensor(array)}
+
+
+def _reply(outputs: Arrays, gradients: Arrays) -> Chunks:
+    """What the service would answer in JSON numbers."""
+    parts = {"outputs": outputs, "gradients": gradients} if gradients else {"outputs": outputs}
+    reply = {part: [named_tensor(*item) for item in arrays.items()] for part, arrays in parts.items()}
+    return [*pack_json(reply, as_lists=True), b"\n"]
+
+
+def print_results(outputs: Arrays, gradients: Arrays, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.writelines(_reply(outputs, gradients))
+        sys.stdout.flush()
+        return
+    width = shutil.get_terminal_size().columns
+    for label, array in [*outputs.items(), *((f"gradient of {name}", x) for name, x in gradients.items())]:
+        print(f"{printable(label)}: {NAMES[array.dtype]} {list(array.shape)}")
+        print(np.array2string(array.astype(widened(array.dtype), copy=False), width, separator=", "))
+
+
+def check_destination(path: Path) -> None:
+    """Before the work, which may be long."""
+    if path.suffix.lower() not in (".npz", ".npy", ".json"):
+        raise CommandError(f"--save writes .npz, .npy or .json, and {path} is none of them.", MISUSED)
+    if not path.parent.is_dir():
+        raise CommandError(f"Cannot write {path}: there is no folder {path.parent}.", MISUSED)
+
+
+def save_results(path: Path, outputs: Arrays, gradients: Arrays) -> None:
+    if path.suffix.lower() == ".json":
+        with path.open("wb") as file:
+            file.writelines(_reply(outputs, gradients))
+    elif path.suffix.lower() == ".npy":
+        if len(wanted := gradients or outputs) != 1:
+            raise CommandError(f"A .npy file holds one array, but there are {len(wanted)}. Save a .npz.", MISUSED)
+        with path.open("wb") as file:
+            np.save(file, next(iter(wanted.values())))
+    else:
+        arrays = outputs | {f"{name}_grad": array for name, array in gradients.items()}
+        if len(arrays) < len(outputs) + len(gradients):
+            raise CommandError("An output has the name that a gradient takes in a .npz. Save a .json.", MISUSED)
+        # np.savez takes the names as keywords, and would mistake an output called "file" for its own.
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
