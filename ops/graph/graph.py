@@ -65,6 +65,8 @@ class Graph:
     """How many values are numbered."""
     weights: dict[int, Array] = field(default_factory=dict)
     """A model's stored values, and those that follow from them alone."""
+    widened: dict[int, int] = field(default_factory=dict)
+    """For a half-precision weight, the weight that holds it as float32."""
     declared: dict[str, Declared] = field(default_factory=dict)
     op: Op | None = None
     """Set if the graph is one call of this op. Its node's outputs are then numbered when the shapes are known."""

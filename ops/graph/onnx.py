@@ -12,7 +12,7 @@ from ops.graph.model import Model, ModelError
 from ops.graph.onnx_nodes import add_nodes, opsets_of
 from ops.graph.onnx_opsets import NEWEST_OPSET, NodeList
 from ops.graph.onnx_tensors import array_of, declared_of
-from ops.graph.weights import as_weight, folded
+from ops.graph.weights import as_weight, folded, with_widened
 
 
 def load_model(path: Path, expose_internals: bool = False) -> Graph:
@@ -81,4 +81,5 @@ def graph_of_model(model: onnx.ModelProto, folder: Path, expose_internals: bool 
     if missing := [name for name in visible if name not in graph.names]:
         raise ModelError(f"No node gives {quoted(missing[0])}.")
     names = {name: graph.names[name] for name in visible}
-    return folded(dataclasses.replace(graph, names=names, declared=declared), keep_nodes=expose_internals)
+    graph = dataclasses.replace(graph, names=names, declared=declared)
+    return with_widened(folded(graph, keep_nodes=expose_internals))

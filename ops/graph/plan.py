@@ -26,6 +26,7 @@ from ops.graph.question import (
     resolve_wrt,
 )
 from ops.graph.trace import Given, Step, Trace
+from ops.graph.weights import reading_widened
 from ops.schema import Cost, spread
 from ops.spec import Spec
 from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
@@ -33,7 +34,9 @@ from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
 KEYED_ELEMENTS = 2 * MAX_RANK
 """An input that decides a shape is part of the key up to this size. A larger one makes a plan for one use."""
 CACHE_BYTES = 64 << 20
-BYTES_PER_STEP = 2048
+# What a cached plan keeps alive, at most: for each step and value, and for each distinct call.
+BYTES_PER_STEP = 512
+BYTES_PER_CALL = 2048
 
 ALL_OPTIMISATIONS = Optimisations()
 
@@ -84,8 +87,8 @@ def get_plan(
         trace = Trace(graph, budget)
         plan = make_plan(graph, trace, question, inputs, seeds)
         if not trace.read_data:
-            steps = len(trace.steps) + len(trace.specs) // 4 + 2
-            plans.put(key, plan, steps * BYTES_PER_STEP + trace.memory + trace.constant_bytes + graph.written_bytes)
+            size = (len(trace.steps) + len(trace.specs)) * BYTES_PER_STEP + (len(trace.calls) + 2) * BYTES_PER_CALL
+            plans.put(key, plan, size + trace.memory + trace.constant_bytes + graph.written_bytes)
     return plan
 
 
@@ -141,6 +144,8 @@ def make_plan(
             if value is not None and value in trace.foldable:
                 trace.value(value)
     steps = trace.steps_behind(results, trace.known)
+    if graph.widened:
+        steps = reading_widened(steps, graph, trace.known)
     specs = [trace.specs[value] for value in results]
     program: Program | JacobianProgram
     if question.jacobian:

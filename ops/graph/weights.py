@@ -1,13 +1,16 @@
 """A model's weights: kept in a form that kernels can recognise, with what follows from them computed once."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from ops.budget import Budget
 from ops.graph.graph import Graph
-from ops.graph.trace import Trace
-from opserve.dtypes import Array
+from ops.graph.trace import Step, Trace
+from ops.halves import converted
+from ops.schema import Op
+from opserve.dtypes import FLOAT32, HALVES, Array
 
 
 def as_weight(array: Array) -> Array:
@@ -36,3 +39,28 @@ def folded(graph: Graph, keep_nodes: bool) -> Graph:
             needed.update(node.inputs)
     weights = {value: as_weight(trace.value(value)) for value in needed & constant if value is not None}
     return dataclasses.replace(graph, nodes=nodes[::-1], weights=weights)
+
+
+def _widens_whole(op: Op) -> bool:
+    return not (op.elementwise or op.moves_data)
+
+
+def with_widened(graph: Graph) -> Graph:
+    """The graph with a float32 copy of each half-precision weight that a kernel would widen on every call."""
+    read = {value for node in graph.nodes if _widens_whole(node.op) for value in node.inputs}
+    halves = [value for value, weight in graph.weights.items() if value in read and weight.dtype in HALVES]
+    widened = {value: graph.size + index for index, value in enumerate(halves)}
+    copies = {copy: as_weight(converted(graph.weights[value], FLOAT32)) for value, copy in widened.items()}
+    return dataclasses.replace(graph, weights=graph.weights | copies, widened=widened, size=graph.size + len(copies))
+
+
+def reading_widened(steps: Sequence[Step], graph: Graph, known: dict[int, Array]) -> list[Step]:
+    """The steps, made to read those copies. A cast that would make one again is dropped, and its result `known`."""
+    kept = []
+    for step in steps:
+        op, copies = step.call.op, [None if x is None else graph.widened.get(x, x) for x in step.inputs]
+        if op.name == "Cast" and (half := step.inputs[0]) in graph.widened and step.call.outputs[0].dtype == FLOAT32:
+            known[step.outputs[0]] = graph.weights[graph.widened[half]]
+        else:
+            kept.append(step._replace(inputs=tuple(copies)) if _widens_whole(op) else step)
+    return kept

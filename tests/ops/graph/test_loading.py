@@ -256,3 +256,21 @@ def test_a_function_op_whose_body_depends_on_inferred_types():
     x = normal(3, 2, 5, 4)
     scores = np.exp(x.astype(float) @ x.swapaxes(2, 3) / 2)
     np.testing.assert_allclose(function.run([x])["y"], scores / scores.sum(3, keepdims=True) @ x, 1e-5)
+
+
+def test_half_precision_weights_are_widened_once_at_load():
+    x, w = normal(2, 300, dtype=np.float16), normal(300, 300, dtype=np.float16)
+    inputs, outputs = ([value(name, np.float16)] for name in "xy")
+    function = loaded(model([node("MatMul", "x w", "y")], inputs, outputs, {"w": w}), expose_internals=True)
+    seed = normal(2, 300, dtype=np.float16, seed=1)
+    function.gradient([x], {"y": seed})
+    tracemalloc.start()
+    function.gradient([x], {"y": seed})
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < w.nbytes
+    result = function.gradient([x], {"y": seed}, ["x", "w"])
+    x, w, seed = (array.astype(float) for array in (x, w, seed))
+    expected = (x @ w, seed @ w.T, x.T @ seed)
+    for actual, wanted in zip((*result.outputs.values(), *result.gradients.values()), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted.astype(np.float16), 1e-3, 1e-4, strict=True)
