@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +58,7 @@ class Chain:
         self.scratch = scratch
         self._buffers = (*outputs, *scratch)
         self._shrink = min(8, max(1, sum([dtype.itemsize for dtype in self._buffers]) * BLOCK // CHAIN_BYTES))
-        self._one_block = self.size * self._shrink <= BLOCK
-        self.reuses_memory = not self._one_block
+        self.reuses_memory = self.size * self._shrink > BLOCK
         """Whether takeovers are honoured. They save nothing while the result fits the cache."""
 
     def _division(self) -> tuple[int, int]:
@@ -73,34 +72,34 @@ class Chain:
         return threads * min(block, self.size) * (buffers + inputs * INPUT_SCRATCH + KERNEL_SCRATCH)
 
     def run(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover] | None = None) -> list[Array]:
-        if not self._one_block:
-            return self._run_blocks(arrays, takeovers or {})
         shape = self.shape or (1,)
-        registers = [x if x.shape == shape else _stretched(x, shape) for x in arrays]
-        if self.size > LAYOUT_MATTERS and (order := _memory_order(arrays, shape)):
-            return _transposed(self._run_block(_transposed(registers, order)), _inverse(order))
-        results = self._run_block(registers)
-        return results if self.shape else [result.reshape(()) for result in results]
+        inputs = [x if x.shape == shape else _stretched(x, shape) for x in arrays]
+        if self.size <= LAYOUT_MATTERS and not self.reuses_memory:
+            results = self._run_block(inputs)
+            return results if self.shape else [result.reshape(()) for result in results]
+        # Walk the axes in the order that the inputs have in memory, and lay the outputs out likewise.
+        if order := _memory_order(arrays, shape):
+            inputs = [x.transpose(order) for x in inputs]
+        results = self._run_blocks(inputs, takeovers or {}) if self.reuses_memory else self._run_block(inputs)
+        if order:
+            restored = sorted(range(len(order)), key=order.__getitem__)
+            results = [result.transpose(restored) for result in results]
+        return results
+
+    def _apply(self, registers: Sequence[Any]) -> None:
+        for kernel, reads, writes, explain in self.links:
+            try:
+                kernel(*map(registers.__getitem__, reads), out=registers[writes])
+            except Exception as error:
+                raise explain(error)  # noqa: B904
 
     def _run_block(self, inputs: list[Array]) -> list[Array]:
-        shape = inputs[0].shape
-        buffers = [np.empty(shape, dtype) for dtype in self._buffers]
+        buffers = [*map(np.empty, itertools.repeat(inputs[0].shape), self._buffers)]
         if self.size:
             self._apply([*inputs, *buffers, None])
         return buffers[: len(self.outputs)]
 
-    def _apply(self, registers: Sequence[Array | None]) -> None:
-        for kernel, reads, writes, explain in self.links:
-            try:
-                kernel(*[registers[index] for index in reads], out=registers[writes])
-            except Exception as error:
-                raise explain(error)  # noqa: B904
-
-    def _run_blocks(self, arrays: Sequence[Array], takeovers: Mapping[int, Takeover]) -> list[Array]:
-        # Walk the axes in the order that the inputs have in memory, and lay the outputs out likewise.
-        order = _memory_order(arrays, self.shape)
-        inputs = _transposed([x if x.shape == self.shape else _stretched(x, self.shape) for x in arrays], order)
-        shape = inputs[0].shape
+    def _run_blocks(self, inputs: list[Array], takeovers: Mapping[int, Takeover]) -> list[Array]:
         outputs, staged = [], []
         for index, dtype in enumerate(self.outputs):
             takeover = takeovers.get(index)
@@ -109,33 +108,37 @@ class Chain:
                 if not takeover.direct:
                     staged.append(len(inputs) + index)
             else:
-                outputs.append(np.empty(shape, dtype))
+                outputs.append(np.empty(inputs[0].shape, dtype))
         whole = [*inputs, *outputs]
-        if all(x.flags.c_contiguous or not any(x.strides) for x in inputs):
+        if whole[0].ndim > 1 and all(x.flags.c_contiguous or not any(x.strides) for x in inputs):
             whole = [x.reshape(-1) for x in whole]
         threads, block = self._division()
-        share(functools.partial(self._work, whole, staged, block), _cuts(whole[0].shape, block), threads)
-        return _transposed(outputs, _inverse(order))
+        if threads == 1:
+            self._work(whole, staged, block, cuts(whole[0].shape, block))
+        else:
+            share(functools.partial(self._work, whole, staged, block), cuts(whole[0].shape, block), threads)
+        return outputs
 
-    def _work(self, whole: list[Array], staged: list[int], block: int, cuts: Iterator[tuple[Any, ...]]) -> None:
-        buffers = [np.empty(block, dtype) for dtype in (*self.scratch, *(whole[index].dtype for index in staged))]
+    def _work(self, whole: list[Array], staged: list[int], block: int, pieces: Iterable[tuple[Any, ...]]) -> None:
+        dtypes = [*self.scratch, *[whole[index].dtype for index in staged]]
+        buffers = [np.empty(min(block, self.size), dtype) for dtype in dtypes]
         # NumPy's own handling of unaligned data is slower than one copy into the cache.
         unaligned = [index for index, x in enumerate(whole) if not x.flags.aligned]
         shape: Shape = ()
-        for cut in cuts:
+        for cut in pieces:
             checkpoint()
-            registers = [x[cut] for x in whole]
+            registers: list[Any] = [x[cut] for x in whole]
             if registers[0].shape != shape:
                 shape = registers[0].shape
                 spare = [buffer[: math.prod(shape)].reshape(shape) for buffer in buffers]
-                scratch, stages = spare[: len(self.scratch)], spare[len(self.scratch) :]
+                scratch, stages = [*spare[: len(self.scratch)], None], spare[len(self.scratch) :]
             for index in unaligned:
                 registers[index] = registers[index].copy()
-            for index, stage in zip(staged, stages, strict=True):
-                registers[index] = stage
-            self._apply([*registers, *scratch, None])
-            for index, stage in zip(staged, stages, strict=True):
-                whole[index][cut] = stage
+            for stage, index in enumerate(staged):
+                registers[index] = stages[stage]
+            self._apply(registers + scratch)
+            for index in staged:
+                whole[index][cut] = registers[index]
 
 
 def _stretched(array: Array, shape: Shape) -> Array:
@@ -163,15 +166,7 @@ def _memory_order(arrays: Sequence[Array], shape: Shape) -> list[int]:
     return []
 
 
-def _inverse(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-def _transposed(arrays: list[Array], order: list[int]) -> list[Array]:
-    return [x.transpose(order) for x in arrays] if order else arrays
-
-
-def _cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:
+def cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:
     """Indices that cut an array of `shape` into pieces of at most `block` elements."""
     axis, inner = len(shape) - 1, 1
     while axis > 0 and inner * shape[axis] <= block:
@@ -180,3 +175,6 @@ def _cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:
     step = block // inner
     slices = [slice(start, start + step) for start in range(0, shape[axis], step)]
     return list(itertools.product(*map(range, shape[:axis]), slices))
+
+
+_cuts = cuts
