@@ -14,12 +14,12 @@ from ops.spec import Shape
 from ops.threads import share, thread_count
 from opserve.dtypes import Array, DType
 
-BLOCK = 32_768
-# Threads pass the interpreter lock at each NumPy call, so they take longer blocks.
+BLOCK = 65_536
+# Threads pass the interpreter lock at each NumPy call, and a lone kernel keeps little in cache, so both take more.
 THREADED_BLOCK = 131_072
 ELEMENTS_PER_THREAD = 262_144
 # A long chain takes shorter blocks, so that its live values stay near this many bytes.
-CHAIN_BYTES = 1 << 20
+CHAIN_BYTES = 2 << 20
 # Temporaries inside a kernel, in bytes for each element of a block.
 KERNEL_SCRATCH = 128
 # The same for each input of a chain, which may be copied to align it and again to widen it.
@@ -64,7 +64,7 @@ class Chain:
     def _division(self) -> tuple[int, int]:
         """The number of threads and the length of a block."""
         threads = max(1, min(thread_count(), self.size // ELEMENTS_PER_THREAD))
-        return threads, (THREADED_BLOCK if threads > 1 else BLOCK) // self._shrink
+        return threads, (THREADED_BLOCK if threads > 1 or len(self.links) == 1 else BLOCK) // self._shrink
 
     def scratch_bytes(self, inputs: int) -> int:
         threads, block = self._division()

@@ -146,8 +146,8 @@ def test_planned_memory_is_a_bound(nodes, outputs, question):
 
 
 def test_planned_memory_covers_the_copies_of_many_unaligned_inputs():
-    x = np.frombuffer(bytes(8 * BLOCK + 1), np.float32, offset=1)
-    inputs = {f"x{index}": x for index in range(200)}
+    x = np.frombuffer(bytes(16 * BLOCK + 1), np.float32, offset=1)
+    inputs = {f"x{index}": x for index in range(100)}
     plan = plan_of(graph(" ".join(inputs), [("Sum", " ".join(inputs), "y")], "y"), inputs)
     assert traced(lambda: plan.run([*inputs.values()]))[1] <= plan.memory
 

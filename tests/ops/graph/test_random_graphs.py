@@ -74,6 +74,7 @@ def short_blocks():
     """Small tensors then take the paths of large ones."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "BLOCK", 16)
+        patch.setattr(blocks, "THREADED_BLOCK", 20)
         yield
 
 
