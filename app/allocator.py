@@ -39,7 +39,7 @@ class Trimmer:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._floor = _resident_bytes()
+        self._floor = self._at_start = _resident_bytes()
         self._since_look = 0
 
     def freed(self, amount: int, in_flight: int) -> None:
@@ -48,4 +48,4 @@ class Trimmer:
             self._since_look = 0
             if _resident_bytes() > self._floor + in_flight + self._limit:
                 release_freed_memory()
-                self._floor = max(self._floor, _resident_bytes() - in_flight)
+                self._floor = max(self._at_start, _resident_bytes() - in_flight)

@@ -1,9 +1,11 @@
 """The processes: a supervisor that loads everything once, and the workers that it forks and replaces."""
 
+import asyncio
 import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -15,13 +17,14 @@ import uvicorn
 
 from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
 from app.errors import logger
+from app.http.admission import overloaded
 from app.http.connection import Connection
 from app.main import Service
-from app.settings import Settings, available_cpus
+from app.settings import MIB, Settings, available_cpus
 from ops.threads import set_thread_count
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_TICKS_BETWEEN_INSPECTIONS = 5
+_SECONDS_BETWEEN_INSPECTIONS = 0.1
 
 
 class StartError(Exception):
@@ -29,7 +32,7 @@ class StartError(Exception):
 
 
 class _Worker(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, supervisor: int) -> None:
         settings = service.catalogue.settings
         super().__init__(
             uvicorn.Config(
@@ -49,8 +52,7 @@ class _Worker(uvicorn.Server):
             )
         )
         self._service = service
-        self._supervisor = os.getppid()
-        self._inspected = time.monotonic()
+        self._supervisor = supervisor
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.gateway.draining = True
@@ -58,27 +60,38 @@ class _Worker(uvicorn.Server):
             self.config.timeout_lame_duck = self._service.catalogue.settings.drain_seconds  # type: ignore[assignment]
         self.should_exit = True
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_BETWEEN_INSPECTIONS == 0:
-            now = time.monotonic()
-            for connection in list(self.server_state.connections):
-                if isinstance(connection, Connection):
-                    connection.inspect(now - self._inspected, self._service.catalogue.settings.stall_seconds)
-            self._inspected = now
-        return await super().on_tick(counter) or os.getppid() != self._supervisor
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._inspect()
+
+    def _inspect(self) -> None:
+        """Runs on its own timer, since uvicorn's ticks end when draining begins."""
+        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_INSPECTIONS, self._inspect)
+        settings = self._service.catalogue.settings
+        connections = [each for each in self.server_state.connections if isinstance(each, Connection)]
+        for connection in connections:
+            connection.inspect(_SECONDS_BETWEEN_INSPECTIONS, settings.stall_seconds)
+        if (excess := len(connections) - settings.max_connections) > 0:
+            # Refusing newcomers instead would let idle connections lock out the health checks.
+            for connection in [each for each in connections if not each.is_served][:excess]:
+                connection.drop(overloaded("connection (OPSERVE_MAX_CONNECTIONS)"))
+        if os.getppid() != self._supervisor:
+            self.should_exit = True
 
 
 def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:
     # A stop signal waits until each process has its own handler for it.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    supervisor = os.getpid()
     if pid := os.fork():
         return pid
     try:
         settings = service.catalogue.settings
         set_thread_count(settings.threads or available_cpus())
         keep_freed_memory(kept_bytes(settings))
+        sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.
         service.gateway.metrics.take_slot(slot)
-        worker = _Worker(service)
+        worker = _Worker(service, supervisor)
         for number in _STOP_SIGNALS:
             signal.signal(number, worker.handle_exit)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
@@ -95,6 +108,11 @@ def _listen(settings: Settings) -> socket.socket:
         return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
         raise StartError(f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}.") from None
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 def _load(settings: Settings, listener: socket.socket) -> Service:
@@ -117,6 +135,9 @@ def _load(settings: Settings, listener: socket.socket) -> Service:
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Plug-ins must be loaded already. Raises StartError or ModelError."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    # As the first process of a container we would otherwise ignore this signal until the workers run.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _allow_open_files(2 * settings.max_connections + 256)
     # Threads do not survive a fork, so the supervisor starts none of ours.
     set_thread_count(1)
     blas_threads = settings.threads or max(1, available_cpus() // settings.workers)
@@ -131,6 +152,11 @@ def serve(settings: Settings) -> None:
     logger.info(
         "opserve is serving on http://%s:%d (workers: %d, models: %d)",
         *(host, listener.getsockname()[1], settings.workers, len(service.catalogue.models)),
+    )
+    admission = service.gateway.admission
+    logger.info(
+        "Each worker has %d MiB for bodies and %d MiB for work, of %d MiB in all.",
+        *(admission.bodies.capacity // MIB, admission.work.capacity // MIB, settings.memory // MIB),
     )
     _supervise(service, listener, settings.workers)
 

@@ -1,6 +1,7 @@
 """Every setting. Each is also the variable OPSERVE_<NAME>."""
 
 import ipaddress
+import operator
 import os
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -47,7 +48,9 @@ def _cgroup_values(*names: str) -> list[list[str]]:
         _, controller, group = line.split(":", 2)
         folder = root / controller / group.lstrip("/")
         folders.update(above for above in (folder, *folder.parents) if above.is_relative_to(root))
-    return [path.read_text().split() for folder in folders for name in names if (path := folder / name).exists()]
+    return [
+        path.read_text().split() for folder in sorted(folders) for name in names if (path := folder / name).exists()
+    ]
 
 
 def available_memory() -> int:
@@ -58,8 +61,9 @@ def available_memory() -> int:
 
 def available_cpus() -> int:
     """The CPUs that the process may run on, or the container's quota if that is lower."""
-    quotas = [-(-int(quota) // int(period)) for quota, period in _cgroup_values("cpu.max") if quota != "max"]
-    return min([usable_cpus(), *quotas])
+    older = map(operator.add, _cgroup_values("cpu.cfs_quota_us"), _cgroup_values("cpu.cfs_period_us"))
+    pairs = [*_cgroup_values("cpu.max"), *older]
+    return min([usable_cpus(), *(-(-int(quota) // int(period)) for quota, period in pairs if quota.isdecimal())])
 
 
 class Settings(BaseSettings):
@@ -95,6 +99,7 @@ class Settings(BaseSettings):
     max_nodes: PositiveInt = Field(50_000, description="Nodes in a graph.")
     max_work: PositiveInt = Field(4 * 10**12, description="A request's planned work, in flops of a matrix product.")
     max_seconds: PositiveFloat = Field(120, description="Time to compute one request.")
+    max_connections: PositiveInt = Field(1024, description="Open connections in each worker.")
     max_queue: NonNegativeInt = Field(64, description="Requests that may wait for memory or a thread in each worker.")
     queue_seconds: NonNegativeFloat = Field(5, description="How long a request may wait there.")
     stall_seconds: PositiveFloat = Field(30, description="How long a caller may send or read slower than 16 KiB/s.")

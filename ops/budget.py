@@ -21,8 +21,8 @@ class Budget:
     started: float = 0.0
     """On the clock of `time.monotonic`."""
     abandoned: bool = False
-    reserve: Callable[[int], None] | None = None
-    """Told the bytes that the job is about to hold in all. It may wait for them, or raise."""
+    reserve: Callable[[int, int], None] | None = None
+    """Told the bytes that the job is about to hold and its work, both in all. It may wait for room, or raise."""
 
     def check(self, memory: int, work: int) -> None:
         if memory > self.max_memory:
@@ -40,7 +40,7 @@ class Budget:
         """Check the job's totals so far against the limits, and reserve the memory."""
         self.check(memory, work)
         if self.reserve:
-            self.reserve(memory)
+            self.reserve(memory, work)
 
 
 current_budget: ContextVar[Budget | None] = ContextVar("current_budget", default=None)

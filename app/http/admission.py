@@ -9,7 +9,9 @@ from app.allocator import kept_bytes
 from app.errors import HttpError
 from app.settings import MIB, Settings
 
-JOB_THREADS = 8
+QUICK_LANES = 4
+LONG_LANES = 8
+BYTES_PER_NUMBER = 40
 # The interpreter, the libraries and the caches of plans and graphs, in each worker.
 WORKER_BYTES = 192 * MIB
 
@@ -18,8 +20,11 @@ def overloaded(what: str) -> HttpError:
     return HttpError(503, "overloaded", f"The server has no {what} free just now. Try again.")
 
 
+def _unreported(_: int) -> None: ...
+
+
 class Pool:
-    """A quantity that requests borrow. `try_take` and `give` are safe on any thread; waiting is for the event loop."""
+    """A quantity that requests borrow. `try_take` is safe on any thread; the rest is for the event loop."""
 
     def __init__(self, what: str, capacity: int, settings: Settings, report: Callable[[int], None]) -> None:
         self.what = what
@@ -43,7 +48,7 @@ class Pool:
             self.used -= amount
             self._report(self.used)
         if self._waiting:
-            self._waiting[0][1].get_loop().call_soon_threadsafe(self._admit)
+            self._admit()
 
     def _admit(self) -> None:
         # Whoever fits goes ahead, so a small request never waits behind a large one.
@@ -77,7 +82,12 @@ class Admission:
         work = max(share * 2 // 3, settings.max_memory or 0)
         self.bodies = Pool("memory for bodies", share // 3, settings, lambda used: report("bodies", used))
         self.work = Pool("memory for work", work, settings, lambda used: report("work", used))
-        self.threads = Pool("thread", JOB_THREADS, settings, lambda _: None)
+        self.buffers = Pool("buffer", kept_bytes(settings) // 2, settings, _unreported)
+        """Reused memory under bodies that have not wholly arrived. It is resident, but not charged until it is sent."""
+        self.quick_lanes = Pool("thread", QUICK_LANES, settings, _unreported)
+        self.long_lanes = Pool("thread for large work", LONG_LANES, settings, _unreported)
+        # A job keeps its thread while it waits for a long lane.
+        self.thread_count = QUICK_LANES + LONG_LANES + settings.max_queue
         self.max_memory = int(settings.max_memory or work)
         self.reader_waits = False
         """Whether a request is waiting in the middle of its body. Two could wait for each other."""
@@ -92,6 +102,12 @@ class Loan:
         self._admission = admission
         self.body = 0
         self.work = 0
+
+    def hold_parsed(self, numbers: int) -> None:
+        """Charge for numbers that are held as Python objects, or raise 503."""
+        if not self._admission.bodies.try_take(numbers * BYTES_PER_NUMBER):
+            raise overloaded(self._admission.bodies.what)
+        self.body += numbers * BYTES_PER_NUMBER
 
     def repay(self) -> None:
         if self.body:

@@ -1,5 +1,6 @@
 """Reading a body into one buffer, charging its bytes as they arrive."""
 
+import mmap
 import zlib
 
 import numpy as np
@@ -15,6 +16,7 @@ from ops.errors import LimitError, quoted
 # A body that arrives in one piece up to this size is not charged: the transport holds as much for any connection.
 FREE_BYTES = 1 << 16
 _ALIGNMENT = 64
+_SHORT_CHUNK = 1024
 
 
 def _too_large(limit: int, what: str = "The body") -> LimitError:
@@ -28,9 +30,10 @@ def _chunk(message: Message) -> bytes:
     return chunk
 
 
-def _buffer(length: int) -> memoryview:
-    """Untouched memory whose end is aligned. Tensor data most often runs to the end, and is then aligned too."""
-    spare = np.empty(length + _ALIGNMENT, np.uint8)
+def _buffer(length: int, reused: bool) -> memoryview:
+    """Memory whose end is aligned. Tensor data most often runs to the end, and is then aligned too."""
+    size = length + _ALIGNMENT
+    spare = np.empty(size, np.uint8) if reused else np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
     start = -(spare.ctypes.data + length) % _ALIGNMENT
     return spare[start : start + length].data
 
@@ -52,28 +55,33 @@ async def read_body(
 
     chunks: list[bytes] = []
     buffer = None
-    received, more = 0, True
-    while more:
-        message = await receive()
-        chunk, more = _chunk(message), message.get("more_body", False)
-        start, received = received, received + len(chunk)
-        if received > limit:
-            raise _too_large(limit)
-        if start == 0 and not more and received <= FREE_BYTES:
-            return chunk
-        if not pool.try_take(len(chunk) * weight):
-            _check_fits(received * weight, admission)
-            await _wait_mid_body(len(chunk) * weight, admission)
-        loan.body += len(chunk) * weight
-        if buffer is not None:
-            buffer[start:received] = chunk
-            continue
-        chunks.append(chunk)
-        # Reused memory is already resident, so only a caller that is really sending gets the whole buffer.
-        if weight == 1 and declared > UNCOUNTED_BYTES and received * 64 >= declared:
-            buffer = _buffer(declared)
-            buffer[:received] = b"".join(chunks)
-            chunks.clear()
+    received, more, reused = 0, True, False
+    try:
+        while more:
+            message = await receive()
+            chunk, more = _chunk(message), message.get("more_body", False)
+            start, received = received, received + len(chunk)
+            if received > limit:
+                raise _too_large(limit)
+            if start == 0 and not more and received <= FREE_BYTES:
+                return chunk
+            if not pool.try_take(len(chunk) * weight):
+                _check_fits(received * weight, admission)
+                await _wait_mid_body(len(chunk) * weight, admission)
+            loan.body += len(chunk) * weight
+            if buffer is None and weight == 1 and declared > UNCOUNTED_BYTES:
+                # Reused memory is faster, but resident before it is filled, so only so much of it is handed out.
+                reused = admission.buffers.try_take(declared)
+                buffer = _buffer(declared, reused)
+            if buffer is not None:
+                buffer[start:received] = chunk
+            elif chunks and len(chunks[-1]) < _SHORT_CHUNK:
+                chunks[-1] += chunk  # An object for each byte would take far more than is charged.
+            else:
+                chunks.append(chunk)
+    finally:
+        if reused:
+            admission.buffers.give(declared)
     return b"".join(chunks) if buffer is None else buffer
 
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextvars
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.types import Receive
 
 from app.exchange import Endpoint, Headers, ReplySize, Writer
-from app.http.admission import JOB_THREADS, Admission, Loan
+from app.http.admission import Admission, Loan
 from app.http.body import FREE_BYTES, inflate
+from app.http.errand import Errand
 from app.http.layouts import Layouts, shelf_key
 from app.jobs import Job
 from app.parsing import Body
@@ -18,7 +20,7 @@ from app.settings import Settings
 from ops.budget import Budget, checkpoint, current_budget
 from ops.errors import LimitError, OpError
 from ops.graph.plan import Plan, plans
-from opserve.numbers import WireError
+from opserve.numbers import Numbers, WireError
 
 # Up to a few milliseconds. The hop to a thread and back costs a tenth of one.
 INLINE_WORK = 100_000_000
@@ -38,7 +40,7 @@ class Scheduler:
         self._admission = admission
         self._limits = Budget(admission.max_memory, settings.max_work)
         self._layouts = Layouts()
-        self._threads = ThreadPoolExecutor(JOB_THREADS, "opserve-job")
+        self._threads = ThreadPoolExecutor(admission.thread_count, "opserve-job")
 
     def recall(self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan) -> Reply | None:
         """The reply, if the body has a known layout and nothing is amiss. Otherwise `answer` finds out what is."""
@@ -64,19 +66,23 @@ class Scheduler:
             except OpError as error:
                 job.locate(error)
                 raise
-        await self._admission.threads.take(1)
+            # What was parsed stays alive while the request waits.
+            if len(body) > FREE_BYTES:
+                loan.hold_parsed(sum(math.prod(x.shape) for x in job.feeds() if isinstance(x, Numbers)))
+        await self._admission.quick_lanes.take(1)
         loop = asyncio.get_running_loop()
         budget = Budget(self._limits.max_memory, self._limits.max_work, self._settings.max_seconds, time.monotonic())
         # Once the body is read, the only message left to receive is that the caller has gone.
         gone = asyncio.ensure_future(receive())
         gone.add_done_callback(lambda _: setattr(budget, "abandoned", True))
+        errand = Errand(self._admission, loan, budget)
         try:
-            errand = _Errand(self._admission, loan, budget, loop)
             arguments = (errand, endpoint, headers, body, read)
             return await loop.run_in_executor(self._threads, contextvars.Context().run, self._answer_aside, *arguments)
         finally:
             gone.cancel()
-            self._admission.threads.give(1)
+            if errand.lane:
+                errand.lane.give(1)
 
     def _reply_size(self, job: Job, writer: Writer, plan: Plan) -> ReplySize:
         """Holds the plan and its reply against the limits. A plan alone runs nothing, so it may pass them."""
@@ -115,42 +121,20 @@ class Scheduler:
         return write(job.run(plan))
 
     def _answer_aside(
-        self, errand: "_Errand", endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
+        self, errand: Errand, endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
     ) -> Reply:
         current_budget.set(errand.budget)
         if b"content-encoding" in headers:
             body = inflate(body, headers[b"content-encoding"], self._settings.max_body, errand.claim_more)
         job, writer = read or endpoint.read(headers, body, errand.claim_more)
         try:
+            errand.claim_for_planning(job)
             plan = job.plan(errand.budget)
             if job.verb != "plan":
-                errand.reserve(plan.memory + self._reply_size(job, writer, plan).memory)
+                errand.reserve(plan.memory + self._reply_size(job, writer, plan).memory, plan.work)
             results = job.run(plan)
         except OpError as error:
             job.locate(error)
             raise
         checkpoint()
         return writer.prepare(job, plan)(results)
-
-
-class _Errand:
-    """Borrows memory for a job, from the job's own thread."""
-
-    def __init__(self, admission: Admission, loan: Loan, budget: Budget, loop: asyncio.AbstractEventLoop) -> None:
-        self._pool, self._loan, self._loop = admission.work, loan, loop
-        self._parsed = 0
-        self.budget = budget
-        budget.reserve = self.reserve
-
-    def claim_more(self, amount: int) -> None:
-        self._parsed += amount
-        self.reserve(0)
-
-    def reserve(self, computing: int) -> None:
-        checkpoint()
-        total = self._parsed + computing
-        self.budget.check(total, 0)
-        if (more := total - self._loan.work) > 0:
-            if not self._pool.try_take(more):
-                asyncio.run_coroutine_threadsafe(self._pool.take(more), self._loop).result()
-            self._loan.work = total

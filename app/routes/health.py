@@ -32,7 +32,7 @@ async def readiness(request: Request) -> Health:
 @router.get(
     "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
 )
-async def metrics(request: Request) -> Response:
+def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over the workers."""
     from prometheus_client import generate_latest
 
