@@ -25,6 +25,7 @@ from ops.threads import usable_cpus
 
 MIB = 1 << 20
 GIB = 1 << 30
+CGROUPS = Path("/sys/fs/cgroup")
 
 Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -42,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 def _cgroup_values(*names: str) -> list[list[str]]:
     """The words of each of these control files, for this process's cgroup and those above it."""
-    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    root, membership = CGROUPS, Path("/proc/self/cgroup")
     folders = {root, root / "memory", root / "cpu"}
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, group = line.split(":", 2)
