@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -9,8 +10,17 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
+from ops.budget import Budget
+from ops.call import Call
 from ops.errors import NotFoundError, OpError
+from ops.graph.graph import Graph
+from ops.graph.plan import make_plan
+from ops.graph.question import Question
+from ops.graph.trace import Trace
 from ops.registry import NameClashError, all_ops
+from ops.sample import Sample
 from ops.sampling import example_of, function_of
 from ops.schema import Op
 from opserve.dtypes import FLOATS
@@ -38,6 +48,8 @@ def load_plugins(files: Iterable[Path] = ()) -> list[Op]:
     added = [op for op in all_ops() if op not in known]
     for op in sorted(added, key=lambda op: op.gradient_of is not None):
         _plan_example(op)
+        if op.elementwise:
+            _check_out_is_filled(op)
     return added
 
 
@@ -72,10 +84,39 @@ def _plan_example(op: Op) -> None:
         results = function.plan(example.inputs).results
         part = "gradient"
         if any(map(op.differentiable, op.inputs)) and any(spec.dtype in FLOATS for spec in results):
-            function.plan(example.inputs, differentiate=True)
+            _plan_gradient(function.graph, example)
     except NotFoundError as error:
         raise PluginError(f"The plug-in op {op.name} names an op that is missing. {error}") from error
     except Exception as error:
         cause = error.__cause__ or error
         told = cause if isinstance(cause, OpError) else f"{type(cause).__name__}: {cause}"
         raise PluginError(f"The {part} of the plug-in op {op.name} does not work. {told}") from error
+
+
+def _plan_gradient(graph: Graph, example: Sample) -> None:
+    trace = Trace(graph, Budget())
+    inputs = dict(zip(graph.inputs, [x for x in example.inputs if x is not None], strict=True))
+    make_plan(graph, trace, Question(differentiate=True), inputs, {})
+    # The planner trusts a gradient maker to give each node its inputs.
+    for step in trace.steps:
+        step.call.op.check_arity([value is not None for value in step.inputs])
+
+
+def _check_out_is_filled(op: Op) -> None:
+    """A kernel that returns its result instead would hand callers whatever the memory held before."""
+    example = example_of(op)
+    call = Call(op, example.inputs, op.read_attrs(example.attrs))
+    dtype, shape = call.outputs[0]
+    blocks = [None if x is None else np.broadcast_to(x, shape).flatten() for x in call.inputs]  # type: ignore[arg-type]
+    zeros, ones = np.zeros(shape, dtype).ravel(), np.ones(shape, dtype).ravel()
+    try:
+        with np.errstate(all="ignore"):
+            for out in (zeros, ones):
+                call.block_kernel()(*blocks, out=out)
+    except Exception:
+        if "out" in inspect.signature(op.kernel).parameters:
+            return  # A kernel that raises fails only the requests that call it.
+    if np.any((zeros == 0) & (ones == 1)):
+        raise PluginError(
+            f"The plug-in op {op.name} must write its result into its parameter `out`: out[...] = result."
+        )
