@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from types import FrameType
+from typing import cast
 
 import threadpoolctl
 import uvicorn
@@ -46,9 +47,8 @@ class _Worker(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 # Longer than a proxy keeps an idle connection, so that the proxy is the one to close it.
-                timeout_keep_alive=75,
+                timeout_keep_alive=0 if service.gateway.loading else 75,
                 timeout_graceful_shutdown=int(settings.max_seconds + settings.stall_seconds) + 1,
-                headers=[("connection", "close")] if service.gateway.loading else None,
             )
         )
         self._service = service
@@ -68,7 +68,7 @@ class _Worker(uvicorn.Server):
         """Runs on its own timer, since uvicorn's ticks end when draining begins."""
         asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_INSPECTIONS, self._inspect)
         settings = self._service.catalogue.settings
-        connections = [each for each in self.server_state.connections if isinstance(each, Connection)]
+        connections = list(cast(set[Connection], self.server_state.connections))
         for connection in connections:
             connection.inspect(_SECONDS_BETWEEN_INSPECTIONS, settings.stall_seconds)
         if (excess := len(connections) - settings.max_connections) > 0:

@@ -1,100 +1,262 @@
-"""uvicorn's HTTP connection, with the limits that only the connection can keep: on stalls, headers and pipelining."""
+"""HTTP/1.1 on httptools, in place of uvicorn's own protocol class.
+
+That class spends a task, a timer and two writes on each request, which is more than a small op takes, and it has no
+limits on stalls, headers or pipelining.
+"""
 
 import asyncio
-from typing import Any
+from collections import deque
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any, cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+import httptools
+from uvicorn import Config
+from uvicorn.server import ServerState
 
-from app.errors import HttpError, error_reply
+from app.errors import HttpError, error_reply, logger
+from app.http.cycle import Cycle
 from app.reply import SLICE
 
 SLOWEST_BYTES_PER_SECOND = 16_384
 MAX_HEADER_BYTES = 65_536
 MAX_HEADERS = 128
 MAX_PIPELINED = 16
+MAX_UNTAKEN_BYTES = 1 << 18
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
-class Connection(HttpToolsProtocol):
-    _moved = 0
-    _stalled = 0.0
-    _head_bytes = 0
-    """Received since the last byte of a body or the end of a head: headers, or the trailers of a chunked body."""
-    _in_head = True
-    _running: RequestResponseCycle | None = None
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, config: Config, server_state: ServerState, **_: Any) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.drained: asyncio.Future[None] | None = None
+        """Set while the transport's buffer is full."""
+        self._app = config.loaded_app
+        self._server: Any = server_state
+        self._parser = httptools.HttpRequestParser(self)
+        self._idle_seconds = config.timeout_keep_alive
+        self._retired = server_state.lame_duck or not self._idle_seconds
+        self._cycles: deque[Cycle] = deque()
+        """The request being answered, and any that were sent without waiting for it."""
+        self._arriving: Cycle | None = None
+        """The request whose body is being read."""
+        self._next: asyncio.Future[None] | None = None
+        self._url = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._expects_continue = self._used = self._paused = False
+        self._head_bytes = 0
+        """Received since the last byte of a body or the end of a head: headers, or the trailers of a chunked body."""
+        self._untaken = self._moved = 0
+        self._stalled = 0.0
+
+    # What the transport calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._client = (transport.get_extra_info("peername") or ())[:2] or None
+        self._server.connections.add(self)
+        task = self.loop.create_task(self._answer_each())
+        self._server.tasks.add(task)
+        task.add_done_callback(self._server.tasks.discard)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        del self._parser  # It refers back to us.
+        self._abandon()
 
     def data_received(self, data: bytes) -> None:
         self._moved += len(data)
         self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > MAX_HEADER_BYTES or (self.headers and len(self.headers) > MAX_HEADERS):
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            if not self._cycles or self._cycles[-1].keep_alive or self._arriving:
+                self.drop(HttpError(400, "malformed_request", "The request is not valid HTTP/1.1."))
+        if self._head_bytes > MAX_HEADER_BYTES or len(self._headers) > MAX_HEADERS:
             detail = f"The headers pass the limit of {MAX_HEADER_BYTES} bytes or {MAX_HEADERS} lines."
             self.drop(HttpError(431, "header_limit", detail))
-        elif self.pipeline and (len(self.pipeline) > MAX_PIPELINED or len(self.cycle.body) > SLICE):
-            # uvicorn reads on after each reply, so requests sent without waiting would pile up without end.
-            self.pipeline.clear()
+        elif len(self._cycles) > MAX_PIPELINED:
             self._abandon()
             self.transport.abort()
+        elif self._untaken > MAX_UNTAKEN_BYTES and not self._paused and not self.transport.is_closing():
+            self._paused = True
+            self.transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self.drained = self.loop.create_future()
+
+    def resume_writing(self) -> None:
+        self._moved += SLICE
+        drained, self.drained = self.drained, None
+        _resolve(drained)
+
+    # What the parser calls
+
+    def on_url(self, url: bytes) -> None:
+        if not self._url:
+            self._stalled = 0.0  # The time spent idle does not count against this request.
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"expect":
+            self._expects_continue = value.lower().startswith(b"100-continue")
+        self._headers.append((name, value.rstrip()))
 
     def on_headers_complete(self) -> None:
-        self._in_head, self._head_bytes = False, 0
-        super().on_headers_complete()
+        parser = self._parser
+        if parser.should_upgrade() or len(self._headers) > MAX_HEADERS:
+            return
+        url, version = self._url, parser.get_http_version()
+        raw_path, _, query = url.partition(b"?")
+        if not url.startswith(b"/"):
+            raw_path = httptools.parse_url(url).path or b"/"
+        scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "scheme": "http",
+            "path": unquote(raw_path) if b"%" in raw_path else raw_path.decode(),
+            "raw_path": raw_path,
+            "query_string": query,
+            "headers": self._headers,
+            "client": self._client,
+        }
+        keep_alive = version == "1.1" and parser.should_keep_alive() and not self._retired
+        self._arriving = Cycle(self, scope, keep_alive, self._expects_continue)
+        self._cycles.append(self._arriving)
+        self._url, self._headers, self._head_bytes, self._expects_continue = b"", [], 0, False
+        _resolve(self._next)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        if (cycle := self._arriving) is not None and not cycle.answered:
+            self._untaken += len(body)
+            cycle.chunks.append(body)
+            cycle.wake()
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cycle
-        super()._start_asgi_task(cycle, app)
+    def on_message_complete(self) -> None:
+        if (cycle := self._arriving) is None:
+            return
+        self._arriving, self._headers, self._head_bytes, self._stalled, self._used = None, [], 0, 0.0, True
+        cycle.received = True
+        if not cycle.chunks:
+            cycle.chunks.append(b"")
+            cycle.wake()
+        if cycle.answered and not cycle.keep_alive:
+            self.transport.close()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._abandon()
-        super().connection_lost(exc)
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with each request. The parser then stops short of the body, so start again."""
+        lines = [b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade"]
+        if len(lines) == len(self._headers):
+            self.drop(HttpError(405, "method_not_allowed", "This is not a proxy."))
+            return
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self._parser.get_method(), self._url, b"".join(lines))
+        self._parser, self._url, self._headers, self._head_bytes = httptools.HttpRequestParser(self), b"", [], 0
+        if len(self._cycles) <= MAX_PIPELINED:
+            self.data_received(head + rest)
+
+    # Answering
+
+    async def _answer_each(self) -> None:
+        cycles = self._cycles
+        while not self.transport.is_closing():
+            if not cycles:
+                self._next = self.loop.create_future()
+                await self._next
+                continue
+            cycle = cycles[0]
+            try:
+                await self._app(cycle.scope, cycle.receive, cycle.send)
+            except Exception:
+                logger.exception("A request failed.")
+            cycles.popleft()
+            if cycle.chunks:
+                self.taken(sum(map(len, cycle.chunks)))
+                cycle.chunks.clear()
+            if not cycle.answered:
+                self.transport.abort()
+            elif cycle.received and not cycle.keep_alive:
+                # While a body is still arriving, closing would reset the connection before the caller read the reply.
+                self.transport.close()
+
+    def taken(self, count: int) -> None:
+        self._untaken -= count
+        if self._paused and self._untaken <= MAX_UNTAKEN_BYTES and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+
+    def head(self, status: int, headers: Iterable[tuple[bytes, bytes]], keep_alive: bool) -> bytes:
+        lines = [_STATUS_LINES[status]]
+        for name, value in (*self._server.default_headers, *headers):
+            lines += (name, b": ", value, b"\r\n")
+        lines.append(b"\r\n" if keep_alive else b"connection: close\r\n\r\n")
+        return b"".join(lines)
 
     def _abandon(self) -> None:
-        """Tell the request being answered that its caller has gone. uvicorn tells only the last one received."""
-        if self._running is not None and not self._running.response_complete:
-            self._running.disconnected = True
-            self._running.message_event.set()
+        for cycle in self._cycles:
+            cycle.gone = True
+            cycle.wake()
+        _resolve(self._next)
+        _resolve(self.drained)
+
+    # What the server calls
+
+    def retire(self, within: float = 0) -> None:
+        """Close after the next reply."""
+        self._retired = True
+        for cycle in self._cycles:
+            cycle.keep_alive = cycle.keep_alive and cycle.replying
+
+    def shutdown(self) -> None:
+        """Close after the reply that is being made, or now."""
+        if self._cycles:
+            self._cycles[-1].keep_alive = False
+        else:
+            self.transport.close()
 
     @property
     def is_served(self) -> bool:
         """Whether a whole request has arrived and is being answered."""
-        return self._in_head and self._running is not None and not self._running.response_complete
-
-    def on_message_complete(self) -> None:
-        self._in_head, self._stalled = True, 0.0
-        super().on_message_complete()
-
-    def resume_writing(self) -> None:
-        self._moved += SLICE
-        super().resume_writing()
+        return bool(self._cycles) and self._cycles[0].received
 
     def inspect(self, elapsed: float, patience: float) -> None:
         """Called now and then. Drops a caller that has kept us waiting, to send or to read, beyond `patience`."""
         moved, self._moved = self._moved, 0
         unread = self.transport.get_write_buffer_size() > 0
-        answering = self.cycle is not None and not self.cycle.response_complete
-        unsent = not self.flow.read_paused and not (self._in_head and (answering or self.timeout_keep_alive_task))
-        if not (unread or unsent):
+        if not unread and (self.is_served or self._paused):
             self._stalled = 0.0
             return
         self._stalled = max(0.0, self._stalled + elapsed - moved / SLOWEST_BYTES_PER_SECOND)
-        if self._stalled > patience:
+        if self._used and not (unread or self._arriving or self._head_bytes):
+            if self._stalled > self._idle_seconds:
+                self.transport.close()
+        elif self._stalled > patience:
             detail = f"The request arrived too slowly for {patience:g} seconds (OPSERVE_STALL_SECONDS)."
             self.drop(HttpError(408, "request_timeout", detail))
 
     def drop(self, error: HttpError) -> None:
         """End the connection, with the error as its reply unless a reply is under way or has been given."""
-        transport: asyncio.Transport = self.transport
+        cycle = self._cycles[0] if self._cycles else self._arriving
         self._abandon()
-        cycle = self._running
-        replied = cycle is not None and cycle.response_started and not (self._in_head and cycle.response_complete)
-        if replied or transport.get_write_buffer_size():
-            transport.abort()
-        if transport.is_closing():
+        if (cycle and cycle.replying) or self.transport.get_write_buffer_size():
+            self.transport.abort()
+        if self.transport.is_closing():
             return
-        headers, (body,), status = error_reply(error, self.scope.get("path", "") if self.scope else "")
-        headers += [(b"content-length", b"%d" % len(body)), (b"connection", b"close")]
-        transport.write(STATUS_LINE[status] + b"".join(b"%b: %b\r\n" % line for line in headers) + b"\r\n" + body)
-        transport.close()
+        headers, (body,), status = error_reply(error, cycle.scope["path"] if cycle else self._url.decode("latin-1"))
+        self.transport.write(self.head(status, [*headers, (b"content-length", b"%d" % len(body))], False) + body)
+        self.transport.close()
+
+
+def _resolve(future: asyncio.Future[None] | None) -> None:
+    if future is not None and not future.done():
+        future.set_result(None)
