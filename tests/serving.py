@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,11 @@ def environment(**settings):
     """This process's environment, with just these OPSERVE_ variables."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("OPSERVE_")}
     return inherited | {f"OPSERVE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=60):
