@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from app.errors import HttpError
 from ops.errors import LimitError
@@ -118,9 +119,10 @@ def _restore(message: Any, lifted: dict[str, Base64]) -> None:
 
 
 def _count_json_items(text: bytes, max_items: int) -> int:
-    items, window = 0, 1 << 20
+    items, window = 0, 1 << 18
     for start in range(0, len(text), window):
-        items += text.count(b",", start, start + window) + text.count(b"[", start, start + window)
+        part = np.frombuffer(text, np.uint8)[start : start + window]
+        items += int(np.count_nonzero(part == ord(",")) + np.count_nonzero(part == ord("[")))
         if items > max_items:
             break
     return items

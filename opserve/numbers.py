@@ -6,6 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from opserve.dtypes import BOOL, FLOAT64, FLOATS, MAX_RANK, NAMES, Array, DType, cast
@@ -31,15 +32,30 @@ def rank_error(loc: Place) -> WireError:
     return WireError("rank_limit", f"The tensor's rank is past the fixed limit of {MAX_RANK}.", loc)
 
 
+def _if_all_floats(items: list[Any]) -> Array | None:
+    """A long list of nothing but floats as an array. msgpack's encoder checks and packs them ten times faster than
+    Python can, as a tag and eight big-endian bytes each."""
+    if len(items) < 64 or type(items[0]) is not float:
+        return None
+    try:
+        packed = msgspec.msgpack.encode(items)
+    except (TypeError, OverflowError, RecursionError):
+        return None
+    start = 3 if len(items) < 1 << 16 else 5
+    if packed[start::9] != b"\xcb" * len(items):
+        return None
+    return np.ndarray(len(items), ">f8", packed, start + 1, (9,))
+
+
 class Numbers:
     """A number or nested lists of them, flattened and waiting for a dtype."""
 
-    __slots__ = ("_flat", "_kinds", "_loc", "boolean", "shape")
+    __slots__ = ("_flat", "_kinds", "_loc", "_wide", "boolean", "shape")
 
     def __init__(self, data: Any, loc: Place) -> None:
         shape: list[int] = []
         level = [data]
-        while list in (kinds := set(map(type, level))):
+        while (floats := _if_all_floats(level)) is None and list in (kinds := set(map(type, level))):
             if len(kinds) > 1 or len(set(map(len, level))) > 1:
                 detail = f"The list is ragged: at depth {len(shape)} its items are not all lists of one length."
                 raise WireError("ragged_list", detail, loc)
@@ -47,7 +63,9 @@ class Numbers:
                 raise rank_error(loc)
             shape.append(len(level[0]))
             level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
-        self._flat, self._kinds, self._loc = level, kinds, loc
+        if floats is not None:
+            kinds = {float}
+        self._flat, self._wide, self._kinds, self._loc = level, floats, kinds, loc
         self.shape = tuple(shape)
         self.boolean = kinds == {bool}
         self._refuse_kinds(kinds - {int, float, bool, str})
@@ -79,7 +97,7 @@ class Numbers:
                 raise self._error(flat.index(None), complaint)
         too_large = f"is too large for {NAMES[dtype]}"
         try:
-            wide = np.fromiter(flat, FLOAT64, len(flat))
+            wide = np.fromiter(flat, FLOAT64, len(flat)) if self._wide is None else self._wide.astype(FLOAT64)
         except OverflowError:
             raise self._error(
                 next(k for k, x in enumerate(flat) if type(x) is int and abs(x) > 1e308), too_large
