@@ -8,7 +8,7 @@ import numpy as np
 
 from ops.attributes import Attribute
 from ops.call import Call
-from ops.errors import NotFoundError, OpError, quoted, suggestion
+from ops.errors import NotFoundError, quoted, suggestion
 from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
 from ops.graph.backward import gradient_expressions, node_attrs
 from ops.graph.graph import Declared, Graph
@@ -64,12 +64,8 @@ def _summary(op: Op) -> Description:
 
 
 def describe_op(op: Op) -> Description:
-    """Everything that the declaration says. `example` is None if a plug-in gives no way to make one."""
-    try:
-        sample = example_of(op)
-        example, gradient = _request(op, sample), None if op.gradient is None else _gradient_nodes(op, sample)
-    except (OpError, ValueError):
-        example, gradient = None, None
+    """Everything that the declaration says."""
+    sample = example_of(op)
     return _summary(op) | {
         "doc": op.doc,
         "inputs": [
@@ -81,8 +77,8 @@ def describe_op(op: Op) -> Description:
         "inplace": [list(pair) for pair in op.inplace],
         "onnx": op.name if op.onnx else None,
         "elementwise": op.elementwise,
-        "gradient": gradient,
-        "example": example,
+        "gradient": None if op.gradient is None else _gradient_nodes(op, sample),
+        "example": _request(op, sample),
     }
 
 

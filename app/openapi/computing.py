@@ -1,6 +1,5 @@
 """The computing operations under /v1: the three verbs on any target, and again on each op and model by name."""
 
-import html
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,7 @@ from app import envelope
 from app.describe import Description, describe_model, describe_op, signature
 from app.jobs import VERBS, Verb
 from app.openapi.requests import envelope_schemas, model_inputs, op_attrs, op_inputs, request_schema
-from app.openapi.shared import Schema, errors, path_parameters, ref
+from app.openapi.shared import Schema, errors, markdown, path_parameters, ref
 from ops.graph.model import Model
 from ops.registry import all_ops, find
 from ops.schema import Op, spread
@@ -81,9 +80,9 @@ class Computing:
 
     def _add_op(self, op: Op) -> None:
         described, identifier = describe_op(op), self._identifier(op.name)
-        if example := described["example"]:
-            names = (name for name, _ in spread(op.inputs, len(example["inputs"])))
-            example["inputs"] = {name: x for name, x in zip(names, example["inputs"], strict=True) if x}
+        example = described["example"]
+        names = (name for name, _ in spread(op.inputs, len(example["inputs"])))
+        example["inputs"] = {name: x for name, x in zip(names, example["inputs"], strict=True) if x}
         narrowed: dict[str, Any] = {
             "inputs": self._inputs(identifier, op_inputs(described)),
             "attrs": self._named(f"{identifier}Attrs", op_attrs(described)) if op.attrs else None,
@@ -91,7 +90,7 @@ class Computing:
         if not any(port.optional or port.variadic for port in op.outputs):
             narrowed["num_outputs"] = None
         required = ["inputs"] * bool(op.inputs) + ["attrs"] * any(attr.required for attr in op.attrs.values())
-        doc = f"`{signature(op)}`\n\n{_markdown(op.doc)}"
+        doc = f"`{signature(op)}`\n\n{markdown(op.doc)}"
         target = _Target(f"/v1/ops/{op.name}", identifier, family_tag(op), op.name, example, doc)
         differentiable = any(map(op.differentiable, op.inputs))
         self._add(target, envelope.OpCall, envelope.OpGradient if differentiable else None, required, **narrowed)
@@ -99,7 +98,7 @@ class Computing:
     def _add_model(self, model: Model) -> None:
         described, identifier = describe_model(model), self._identifier(f"Model {model.name}")
         path = f"/v1/models/{quote(model.name, safe='')}"
-        target = _Target(path, identifier, "models", model.name, described["example"], _markdown(model.doc))
+        target = _Target(path, identifier, "models", model.name, described["example"], markdown(model.doc))
         differentiable = "weights" in described or any(port["differentiable"] for port in described["inputs"])
         inputs = self._inputs(identifier, model_inputs(described))
         self._add(target, envelope.ModelCall, envelope.ModelGradient if differentiable else None, inputs=inputs)
@@ -135,10 +134,3 @@ class Computing:
 
 def family_tag(op: Op) -> str:
     return f"{op.family} ops"
-
-
-def _markdown(text: str) -> str:
-    """The text as Markdown that shows it as it is, but for `code`. Plug-ins and model files supply it."""
-    parts = re.split(r"(`[^`\n]+`)", text)
-    parts[::2] = [re.sub(r"[\\`*\[\]]", r"\\\g<0>", html.escape(part, quote=False)) for part in parts[::2]]
-    return "".join(parts)

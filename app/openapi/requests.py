@@ -5,7 +5,7 @@ from typing import Any
 
 from app import envelope
 from app.describe import Description
-from app.openapi.shared import NAME_OR_POSITION, TEXT, Schema, array, described, narrowed_schema, record, ref
+from app.openapi.shared import NAME_OR_POSITION, TEXT, Schema, array, described, markdown, narrowed_schema, record, ref
 
 _ARGUMENTS: Schema = {"anyOf": [ref("ArgumentMap"), ref("ArgumentList")]}
 # The envelopes pass these on unread, so they know no type for them.
@@ -75,7 +75,7 @@ def _port_doc(port: Description) -> str:
 
 
 def _input(port: Description, doc: str) -> Schema:
-    return described(ref("Argument"), doc + " Differentiable." * port["differentiable"])
+    return described(ref("Argument"), markdown(doc) + " Differentiable." * port["differentiable"])
 
 
 def op_attrs(op: Description) -> Schema:
@@ -87,4 +87,4 @@ def _attribute(attribute: Description) -> Schema:
     choices: dict[str, Any] = {"enum": attribute["choices"]} if attribute["choices"] else {}
     # A `default` would make openapi-typescript require the attribute, so only the text gives it.
     default = "" if attribute["default"] is None else f" Default: {json.dumps(attribute['default'])}."
-    return described(_ATTRIBUTE_TYPES[attribute["type"]] | choices, attribute["doc"] + default)
+    return described(_ATTRIBUTE_TYPES[attribute["type"]] | choices, markdown(attribute["doc"] + default))

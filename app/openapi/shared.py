@@ -1,6 +1,7 @@
 """The schemas and error replies that operations share. None is recursive, as client generators cannot follow that."""
 
 import functools
+import html
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -48,6 +49,13 @@ def narrowed_schema(fields: type, /, *required: str, **narrowed: Schema | None) 
         if (schema := narrowed.get(name, own)) is not None:
             properties[name] = schema
     return record(properties, [*required, *declared.get("required", ())])
+
+
+def markdown(text: str) -> str:
+    """The text as Markdown that shows it as it is, but for `code`. Plug-ins and model files supply it."""
+    parts = re.split(r"(`[^`\n]+`)", text)
+    parts[::2] = [re.sub(r"[\\`*\[\]]", r"\\\g<0>", html.escape(part, quote=False)) for part in parts[::2]]
+    return "".join(parts)
 
 
 def reply(properties: Mapping[str, Schema], optional: Collection[str] = ()) -> Schema:

@@ -69,7 +69,7 @@ class OpDescription(OpSummary):
         list[GradientNode] | None,
         Field(description="The backward nodes of the example: none for a step function, null if it has no gradient."),
     ]
-    example: Annotated[dict[str, Any] | None, Field(description="A request that runs as it stands.")]
+    example: Annotated[dict[str, Any], Field(description="A request that runs as it stands.")]
 
 
 class ModelTensor(TypedDict):

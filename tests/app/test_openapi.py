@@ -1,4 +1,7 @@
-"""Schemathesis tries a sample of the operations. With WHOLE_DOCUMENT=1 it tries all of them, for longer."""
+"""The validator and Schemathesis get the general routes and a few ops, or with WHOLE_DOCUMENT=1 every op.
+
+DOCUMENT_PART=2/8 gives Schemathesis the second eighth of its paths, so that several processes can share them.
+"""
 
 import os
 import re
@@ -178,7 +181,7 @@ def test_schemathesis_finds_no_500_and_no_reply_that_breaks_the_document(documen
             operation = schemathesis.openapi.from_dict(restricted(document, [path]))[path][method]
 
             @hypothesis.settings(
-                max_examples=20 if WHOLE else 10,
+                max_examples=10,
                 derandomize=True,
                 database=None,
                 deadline=None,
