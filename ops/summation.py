@@ -4,6 +4,7 @@ BLAS adds up short stretches in the tensor's own dtype, and their totals are add
 are distinct and counted from the front.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -22,20 +23,22 @@ _SMALL = 2048
 _ONES = {dtype: np.ones(_ROW_STRETCH, dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
+@functools.lru_cache(maxsize=256)
 def kept_shape(shape: Shape, axes: Axes) -> Shape:
     """`shape` with a 1 at each of `axes`."""
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 def term_count(shape: Shape, axes: Axes) -> int:
-    return math.prod(shape[axis] for axis in axes)
+    return math.prod(map(shape.__getitem__, axes))
 
 
 def wide_sum(x: Array, axes: Axes, times: Array | None = None) -> Array:
     """The float64 sum of floats, or of their products with `times` of the same shape and dtype. It keeps the axes."""
     if x.size > _SMALL and x.dtype in _ONES:
         total = _blocked_sum(x, axes, times)
-        if x.dtype == FLOAT64 or math.isfinite(total.sum()):
+        flat = total.ravel("K")
+        if x.dtype == FLOAT64 or math.isfinite(flat.dot(flat)):
             return total
     # float32 products and partial sums cannot overflow in float64.
     terms = x if times is None else np.multiply(x, times, dtype=FLOAT64)
@@ -59,6 +62,7 @@ def accurate_sum(x: Array, axes: Axes, keepdims: bool = False) -> Array:
     return total if keepdims else total.squeeze(axes)
 
 
+@functools.lru_cache(maxsize=256)
 def broadcast_axes(shape: Shape, full: Shape) -> Axes:
     """The axes of `full` along which `shape` is stretched."""
     padded = (1,) * (len(full) - len(shape)) + shape
@@ -71,19 +75,30 @@ def sum_to_shape(x: Array, shape: Shape) -> Array:
     return (accurate_sum(x, axes) if axes else x).reshape(shape)
 
 
+def memory_order(strides: Shape) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
 def _blocked_sum(x: Array, axes: Axes, times: Array | None) -> Array:
     if not x.flags.c_contiguous:
-        order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+        order = memory_order(x.strides)
         moved = np.ascontiguousarray(x.transpose(order))
         total = _blocked_sum(moved, tuple(map(order.index, axes)), None if times is None else times.transpose(order))
         return total.transpose([order.index(axis) for axis in range(x.ndim)])
-    start, stop = _longest_run(x.shape, axes)
-    lanes = x.reshape(math.prod(x.shape[:start]), -1, math.prod(x.shape[stop:]))
-    factors = None if times is None else np.ascontiguousarray(times).reshape(lanes.shape)
-    total = _row_sums(lanes[..., 0], factors) if lanes.shape[2] == 1 else _column_sums(lanes, factors)
-    total = total.reshape(x.shape[:start] + (1,) * (stop - start) + x.shape[stop:])
-    remaining = tuple(axis for axis in axes if total.shape[axis] > 1)
+    folded, summed, remaining = _first_stage(x.shape, axes)
+    factors = None if times is None else np.ascontiguousarray(times).reshape(folded)
+    total = (_row_sums if len(folded) == 2 else _column_sums)(x.reshape(folded), factors).reshape(summed)
     return wide_sum(total, remaining) if remaining else total.astype(FLOAT64, copy=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_stage(shape: Shape, axes: Axes) -> tuple[Shape, Shape, Axes]:
+    """A shape whose second axis is the longest run of summed ones, the shape after that sum, and the axes left."""
+    start, stop = _longest_run(shape, axes)
+    outer, length, inner = (math.prod(part) for part in (shape[:start], shape[start:stop], shape[stop:]))
+    summed = kept_shape(shape, tuple(range(start, stop)))
+    return (outer, length, inner) if inner > 1 else (outer, length), summed, tuple(a for a in axes if summed[a] > 1)
 
 
 def _longest_run(shape: Shape, axes: Axes) -> tuple[int, int]:
@@ -97,10 +112,9 @@ def _longest_run(shape: Shape, axes: Axes) -> tuple[int, int]:
     return best
 
 
-def _row_sums(rows: Array, times: Array | None) -> Array:
+def _row_sums(rows: Array, factors: Array | None) -> Array:
     count, length = rows.shape
     ones = _ONES[rows.dtype]
-    factors = None if times is None else times.reshape(rows.shape)
     total: Array
     if length < _SHORT_ROW:
         total = rows @ ones[:length] if factors is None else np.einsum("ij,ij->i", rows, factors)

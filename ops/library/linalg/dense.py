@@ -7,6 +7,7 @@ import numpy as np
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_work
+from ops.library.reduction.stretching import stretch
 from ops.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.summation import accurate_sum
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
@@ -113,7 +114,7 @@ def gemm(
     if c is None or beta == 0:
         return y
     term = _times(c, beta)
-    return np.asarray(np.add(y, term, out=y if y.dtype == term.dtype else None))
+    return stretch(np.add, y, term, y) if y.dtype == term.dtype else np.asarray(y + term)
 
 
 def _weights_shape(a: Spec, dy: Spec, *, transB: bool) -> Shape:

@@ -1,13 +1,13 @@
 """What the losses share: checking labels, weighting them, and reducing over them."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import Literal
 
 import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, require
 from ops.spec import require_shape
-from ops.summation import wide_sum
-from opserve.dtypes import FLOAT64
+from ops.summation import wide_mean, wide_sum
 
 Reduction = Literal["none", "sum", "mean"]
 
@@ -40,56 +40,66 @@ def loss_samples(draw: Draw, output_count: int | None = None) -> Sample:
     )
 
 
-class Labels(NamedTuple):
-    """Each array has the shape of the scores, with length 1 along the class axis."""
+class Labels:
+    """The checked labels of a call. Each array has the shape of the scores, with length 1 along the class axis."""
 
-    classes: Array
-    """0 where the label is ignored."""
-    counted: Array
-    weights: Array
-    """In float64, and 0 where the label is ignored."""
-    reduction: str
+    def __init__(
+        self, at: str, x: Array, labels: Array, weights: Array | None, ignore_index: int | None, reduction: str
+    ) -> None:
+        self._shape, self._reduction = x.shape, reduction
+        classes = labels[:, None].astype(np.int64, copy=False)
+        self.counted = None if ignore_index is None else classes != ignore_index
+        self._classes = classes if self.counted is None else classes * self.counted
+        # Read as unsigned, a negative label is too large.
+        inside = self._classes.view(np.uint64).max(initial=0) < x.shape[1]
+        message = f"needs {at} to hold classes from 0 to {x.shape[1] - 1}, or the value of ignore_index."
+        require(inside, at, message, "index_out_of_range")
+        self._weights = None if weights is None else self.masked(weights[self._classes])
+        inner = math.prod(x.shape[2:])
+        places = self._classes.reshape(len(x), inner) * inner
+        places += np.arange(inner)
+        places += np.arange(len(x))[:, None] * (x.shape[1] * inner)
+        self._places = places.reshape(classes.shape)
+
+    def masked(self, values: Array) -> Array:
+        """`values`, and 0 where the label is ignored."""
+        return values if self.counted is None else np.where(self.counted, values, 0)
 
     def pick(self, x: Array) -> Array:
-        """The elements of `x` at the labels, and 0 where those are ignored."""
-        return np.where(self.counted, np.take_along_axis(x, self.classes, 1), 0)
+        """The elements of `x` at the labels."""
+        return np.asarray(x.take(self._places, mode="wrap"))
+
+    def put(self, values: Array | float, x: Array) -> None:
+        """Set the elements of `x`, which is in C order, at the labels."""
+        x.reshape(-1)[self._places] = values
 
     def reduce(self, losses: Array) -> Array:
-        """The result, from unweighted losses that are 0 where the label is ignored."""
-        weighted = losses * self.weights
-        if self.reduction == "none":
-            return np.asarray(weighted[:, 0])
-        return np.asarray(_total(weighted) / self._divisor())
+        """The result, from the unweighted losses."""
+        weighted = self.masked(losses if self._weights is None else losses * self._weights)
+        if self._reduction == "none":
+            return weighted[:, 0]
+        every_axis = tuple(range(weighted.ndim))
+        if self._reduction == "sum":
+            return wide_sum(weighted, every_axis).reshape(())
+        mean_weight = np.divide(self._total_weight(), weighted.size)
+        return np.asarray(wide_mean(weighted, every_axis).reshape(()) / mean_weight)
 
-    def _divisor(self) -> Array | float:
-        return _total(self.weights) if self.reduction == "mean" else 1.0
+    def _total_weight(self) -> float:
+        if self._weights is not None:
+            return float(wide_sum(self._weights, tuple(range(self._weights.ndim))).item())
+        return self._classes.size if self.counted is None else int(np.count_nonzero(self.counted))
 
     def _arriving(self, dy: Array) -> Array:
         """The gradient of each weighted loss."""
-        return np.where(self.counted, dy[:, None] if self.reduction == "none" else dy / self._divisor(), 0)
+        if self._reduction == "none":
+            return dy[:, None]
+        return np.asarray(dy / self._total_weight()) if self._reduction == "mean" else dy
 
     def loss_gradient(self, dy: Array) -> Array:
-        """The gradient of each unweighted loss."""
-        return np.asarray(self._arriving(dy) * self.weights)
+        """The gradient of each unweighted loss, or one that they all share."""
+        return self.masked(self._arriving(dy) if self._weights is None else self._arriving(dy) * self._weights)
 
-    def weight_gradient(self, losses: Array, dy: Array, class_count: int) -> Array:
-        excess = losses - self.reduce(losses) if self.reduction == "mean" else losses
-        shares = (self._arriving(dy) * excess)[self.counted]
-        return np.bincount(self.classes[self.counted], shares, class_count)
-
-
-def _total(x: Array) -> Array:
-    return wide_sum(x, tuple(range(x.ndim))).reshape(())
-
-
-def read_labels(
-    at: str, x: Array, labels: Array, weights: Array | None, ignore_index: int | None, reduction: str
-) -> Labels:
-    given = labels[:, None].astype(np.int64)
-    counted = np.ones(given.shape, bool) if ignore_index is None else given != ignore_index
-    classes = given * counted
-    inside = classes.min(initial=0) >= 0 and classes.max(initial=0) < x.shape[1]
-    message = f"needs {at} to hold classes from 0 to {x.shape[1] - 1}, or the value of ignore_index."
-    require(inside, at, message, "index_out_of_range")
-    own_weights = counted if weights is None else np.where(counted, weights[classes], 0)
-    return Labels(classes, counted, own_weights.astype(FLOAT64), reduction)
+    def weight_gradient(self, losses: Array, dy: Array) -> Array:
+        losses = losses.astype(np.float64)
+        excess = losses - self.reduce(losses) if self._reduction == "mean" else losses
+        return np.bincount(self._classes.ravel(), self.masked(self._arriving(dy) * excess).ravel(), self._shape[1])

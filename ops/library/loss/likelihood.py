@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op
-from ops.library.loss.labels import Reduction, loss_samples, loss_shape, read_labels
+from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
 from ops.library.reduction.exponentials import log_partition, softmax_over
+from ops.library.reduction.stretching import stretch
 from ops.spec import require_shape
 from ops.summation import wide_sum
 
@@ -63,7 +64,7 @@ def _weight_gradient(log_probabilities: Node | None = None) -> Node:
 def negative_log_likelihood(
     x: Array, target: Array, weight: Array | None, *, ignore_index: int | None = None, reduction: Reduction = "mean"
 ) -> Array:
-    labels = read_labels("target", x, target, weight, ignore_index, reduction)
+    labels = Labels("target", x, target, weight, ignore_index, reduction)
     return labels.reduce(0 - labels.pick(x))
 
 
@@ -85,9 +86,9 @@ def negative_log_likelihood_gradient(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
-    labels = read_labels("target", x, target, weight, ignore_index, reduction)
+    labels = Labels("target", x, target, weight, ignore_index, reduction)
     dx = np.zeros(x.shape, x.dtype)
-    np.put_along_axis(dx, labels.classes, 0 - labels.loss_gradient(dy), 1)
+    labels.put(0 - labels.loss_gradient(dy), dx)
     return dx
 
 
@@ -109,8 +110,8 @@ def negative_log_likelihood_gradient_weight(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
-    labels = read_labels("target", x, target, weight, ignore_index, reduction)
-    return labels.weight_gradient(0 - labels.pick(x), dy, x.shape[1])
+    labels = Labels("target", x, target, weight, ignore_index, reduction)
+    return labels.weight_gradient(0 - labels.pick(x), dy)
 
 
 def _cross_entropy_gradient(forward: Forward) -> Gradients:
@@ -141,14 +142,12 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> list[Array]:
-    read = read_labels("labels", scores, labels, weights, ignore_index, reduction)
+    read = Labels("labels", scores, labels, weights, ignore_index, reduction)
     if not scores.size:
-        return [read.reduce(read.weights), scores]
-    shifted, _, logarithm = log_partition(scores, (1,))
-    loss = read.reduce(np.where(read.counted, logarithm, 0) - read.pick(shifted))
-    if output_count > 1:
-        shifted -= logarithm.astype(scores.dtype)
-    return [loss, shifted]
+        return [read.reduce(read.pick(scores)), scores]
+    partition = log_partition(scores, (1,))
+    loss = read.reduce(partition.logarithm - read.pick(partition.values))
+    return [loss, partition.log_softmax()] if output_count > 1 else [loss]
 
 
 @op(
@@ -168,12 +167,12 @@ def softmax_cross_entropy_gradient(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
-    read = read_labels("labels", scores, labels, weights, ignore_index, reduction)
-    dx = softmax_over(scores, (1,))
+    read = Labels("labels", scores, labels, weights, ignore_index, reduction)
+    dx = np.ascontiguousarray(softmax_over(scores, (1,)))
     # At the label the slope is p − 1, which cancels. Minus the sum of the other probabilities does not.
-    np.put_along_axis(dx, read.classes, 0, 1)
-    np.put_along_axis(dx, read.classes, -wide_sum(dx, (1,)), 1)
-    dx *= read.loss_gradient(dy).astype(dx.dtype)
-    if not read.counted.all():
+    read.put(0, dx)
+    read.put(-wide_sum(dx, (1,)), dx)
+    stretch(np.multiply, dx, read.loss_gradient(dy), dx)
+    if read.counted is not None:
         np.moveaxis(dx, 1, -1)[~read.counted[:, 0]] = 0
     return dx

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, scale_gradient
+from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, plane_sums
 from ops.spec import require_shape
-from ops.summation import Axes, kept_shape, wide_sum
+from ops.summation import Axes, kept_shape
 from opserve.dtypes import FLOAT64, FLOATS
 
 _COMMON: dict[str, Any] = {
@@ -176,7 +176,8 @@ def batch_normalization_gradient(
     x, axes = _widest(x, scale), _batch_axes(x)
     d_mean, d_variance = (d if d is None else _per_channel(x, d)[0] * (1 - momentum) for d in (d_mean, d_variance))
     scale = scale.reshape(kept_shape(x.shape, axes))
-    return input_gradient(moments_of(x, axes, epsilon), axes, scale, _widest(dy, x), True, d_mean, d_variance)
+    moments, dy = moments_of(x, axes, epsilon), _widest(dy, x)
+    return input_gradient(moments, axes, scale, dy, True, d_mean, d_variance, plane_sums(moments, dy, axes))
 
 
 @op(
@@ -217,8 +218,7 @@ def batch_normalization_gradient_parameters(
 ) -> list[Array]:
     x, axes = _widest(x, scale, mean), _batch_axes(x)
     moments = moments_of(x, axes, epsilon) if training_mode else _given_moments(x, mean, variance, epsilon)
-    d_scale = scale_gradient(moments, _widest(dy, x), moments.mean.shape).reshape(-1)
-    d_bias = wide_sum(dy, axes).reshape(-1)
+    d_scale, d_bias = plane_sums(moments, _widest(dy, x), axes).parameter_gradients(moments, moments.mean.shape)
     if training_mode:
         return [d_scale, d_bias, *np.zeros((2, len(scale)))]
     inverse = moments.inverse_deviation.reshape(-1)

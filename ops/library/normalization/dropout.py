@@ -30,7 +30,9 @@ def _samples(draw: Draw) -> Sample:
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024))),
 )
-def dropout(data: Array, ratio: Array | None, training_mode: Array | None, *, seed: int | None = None) -> list[Array]:
+def dropout(
+    data: Array, ratio: Array | None, training_mode: Array | None, *, output_count: int, seed: int | None = None
+) -> list[Array]:
     """The data unchanged, as in inference. Dropping elements at random is refused.
 
     ratio: The share of elements to drop in training, 0.5 by default. In training it must be 0.
@@ -41,4 +43,4 @@ def dropout(data: Array, ratio: Array | None, training_mode: Array | None, *, se
     if training_mode is not None and training_mode.item():
         message = "is random in training mode unless ratio is 0, and that is not supported. Turn training_mode off."
         require(ratio is not None and ratio.item() == 0, "training_mode", message, "unsupported")
-    return [data, np.broadcast_to(True, data.shape)]
+    return [data, np.broadcast_to(True, data.shape)] if output_count > 1 else [data]

@@ -4,14 +4,14 @@ from typing import Any
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, op, require
 from ops.library.normalization.layer import StashType
-from ops.library.normalization.moments import input_gradient, moments_of, normalized, scale_gradient
+from ops.library.normalization.moments import input_gradient, moments_of, normalized, plane_sums
 from ops.spec import require_shape
 from ops.summation import Axes
 
 _COSTS: dict[str, Any] = {
     "flops": 8,
     "work": lambda x, *_: 1024 * x.size,
-    "scratch": lambda x, *_: 6 * x.nbytes + 128 * x.shape[0] * x.shape[1],
+    "scratch": lambda x, *_: 6 * x.nbytes + 160 * x.shape[0] * x.shape[1] + 16 * x.shape[1],
 }
 
 
@@ -40,11 +40,8 @@ def _within_group(grouped: Array) -> Axes:
 
 def _gradient(forward: Forward) -> Gradients:
     groups = forward.attrs.get("num_groups") or forward.inputs[0].shape[1] or 1
-    return [
-        Node("GroupNormalizationGradient", I(0), I(1), GO(0), num_groups=groups),
-        Node("GroupNormalizationGradientScale", I(0), I(1), GO(0), num_groups=groups),
-        Node("ReduceSum", GO(0), [0, *range(2, forward.inputs[0].ndim)], keepdims=False),
-    ]
+    node = Node("GroupNormalizationGradient", I(0), I(1), GO(0), num_groups=groups)
+    return [node, node.output(1), node.output(2)]
 
 
 def _samples(draw: Draw, **attrs: int) -> Sample:
@@ -64,7 +61,7 @@ def _large(draw: Draw, **attrs: int) -> Sample:
     params=["scale", "bias"],
     shape=lambda x, scale, bias, *, num_groups: _checked(x, "X", num_groups, scale=scale, bias=bias),
     gradient=_gradient,
-    example=Sample([[1.0, 3.0, 10.0, 30.0]], [1.0, 1.0, 2.0, 2.0], [0.0, 0.0, 5.0, 5.0], num_groups=2),
+    example=Sample([[[1.0, 2.0, 6.0], [10.0, 30.0, 80.0]]], [1.0, 2.0], [0.0, 5.0], num_groups=2),
     samples=lambda draw: _samples(draw, num_groups=draw.integer(1, 3)),
     large=lambda draw: _large(draw, num_groups=32),
     **_COSTS,
@@ -92,7 +89,7 @@ def group_normalization(
     params=["scale", "B"],
     shape=lambda x, scale, bias: _checked(x, "input", None, scale=scale, B=bias),
     gradient=_gradient,
-    example=Sample([[[1.0, 3.0], [10.0, 30.0]]], [1.0, 2.0], [0.0, 5.0]),
+    example=Sample([[[1.0, 2.0, 6.0], [10.0, 30.0, 80.0]]], [1.0, 2.0], [0.0, 5.0]),
     samples=_samples,
     large=_large,
     **_COSTS,
@@ -108,44 +105,31 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
     return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
-def _gradient_shape(x: Spec, scale: Spec, dy: Spec, *, num_groups: int) -> Shape:
+def _gradient_shapes(x: Spec, scale: Spec, dy: Spec, *, num_groups: int) -> list[Shape]:
     require_shape(dy, x.shape, "dY")
-    return _checked(x, "X", num_groups, scale=scale)
-
-
-_GRADIENT_DOCS = """
-
-scale: The factor of each channel.
-dScale: The gradient with respect to scale.
-num_groups: The number of groups. For InstanceNormalization it is the number of channels.
-epsilon: What was added to the variance.
-"""
+    return [_checked(x, "X", num_groups, scale=scale), scale.shape, scale.shape]
 
 
 @op(
-    "GroupNormalizationGradient(X, scale, dY) -> dX",
-    doc="The gradient of GroupNormalization with respect to X." + _GRADIENT_DOCS,
-    shape=_gradient_shape,
+    "GroupNormalizationGradient(X, scale, dY) -> dX, dScale, dBias",
+    shape=_gradient_shapes,
     gradient_of="GroupNormalization",
     **_COSTS,
 )
-def group_normalization_gradient(x: Array, scale: Array, dy: Array, *, num_groups: int, epsilon: float = 1e-5) -> Array:
-    grouped = _grouped(x, num_groups)
-    axes = _within_group(grouped)
-    moments = moments_of(grouped, axes, epsilon)
-    return input_gradient(moments, axes, _per_channel(scale, grouped), _grouped(dy, num_groups)).reshape(x.shape)
-
-
-@op(
-    "GroupNormalizationGradientScale(X, scale, dY) -> dScale",
-    doc="The gradient of GroupNormalization with respect to scale." + _GRADIENT_DOCS,
-    shape=lambda x, scale, dy, *, num_groups: _gradient_shape(x, scale, dy, num_groups=num_groups)[1:2],
-    gradient_of="GroupNormalization",
-    **_COSTS,
-)
-def group_normalization_gradient_scale(
+def group_normalization_gradient(
     x: Array, scale: Array, dy: Array, *, num_groups: int, epsilon: float = 1e-5
-) -> Array:
-    grouped = _grouped(x, num_groups)
-    moments = moments_of(grouped, _within_group(grouped), epsilon)
-    return scale_gradient(moments, _grouped(dy, num_groups), _per_channel(scale, grouped).shape).reshape(-1)
+) -> list[Array]:
+    """The gradients of GroupNormalization, which all come from the same sums.
+
+    scale: The factor of each channel.
+    dScale: The gradient with respect to scale.
+    dBias: The gradient with respect to bias.
+    num_groups: The number of groups. For InstanceNormalization it is the number of channels.
+    epsilon: What was added to the variance.
+    """
+    grouped, dy = _grouped(x, num_groups), _grouped(dy, num_groups)
+    axes, scale = _within_group(grouped), _per_channel(scale, grouped)
+    moments = moments_of(grouped, axes, epsilon)
+    sums = plane_sums(moments, dy, axes[1:])
+    dx = input_gradient(moments, axes, scale, dy, sums=sums)
+    return [dx.reshape(x.shape), *sums.parameter_gradients(moments, scale.shape)]

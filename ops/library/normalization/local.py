@@ -1,13 +1,12 @@
 """LRN, which normalizes each element by its neighbours across channels."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, checkpoint, op, require
+from ops.library.reduction.widening import within_range
 from ops.spec import require_shape
-from opserve.dtypes import FLOAT32, FLOAT64
 
 
 def _shape(x: Spec, dy: Spec | None = None, *, size: int) -> Shape:
@@ -58,15 +57,6 @@ def _base_and_denominator(x: Array, size: int, alpha: float, beta: float, bias: 
     return base, root
 
 
-def _in_range(compute: Callable[..., Array], *arrays: Array) -> Array:
-    """`compute(*arrays)`, done again in a wider dtype if it overflows on the way."""
-    try:
-        with np.errstate(over="raise"):
-            return compute(*arrays)
-    except FloatingPointError:
-        return compute(*[x.astype(FLOAT64 if x.dtype == FLOAT32 else np.longdouble) for x in arrays])
-
-
 _COMMON: dict[str, Any] = {
     "shape": _shape,
     "flops": lambda x, *_, size: x.size * (min(size, x.shape[1]) + 5),
@@ -79,7 +69,7 @@ _COMMON: dict[str, Any] = {
     "LRN(X) -> Y",
     onnx=True,
     gradient=Node("LRNGradient", I(0), GO(0)),
-    example=Sample([[1.0, 2.0, 3.0]], size=3, alpha=1.0),
+    example=Sample([[[1.0], [2.0], [3.0]]], size=3, alpha=1.0),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((4, 96, 55, 55)), size=5),
     **_COMMON,
@@ -98,7 +88,7 @@ def lrn(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
         _, denominator = _base_and_denominator(x, size, alpha, beta, bias)
         return np.asarray(np.divide(x, denominator, out=denominator))
 
-    return _in_range(compute, x)
+    return within_range(compute, x, under="ignore")
 
 
 @op("LRNGradient(X, dY) -> dX", gradient_of="LRN", **_COMMON)
@@ -123,4 +113,4 @@ def lrn_gradient(
         dx -= through_windows
         return dx
 
-    return _in_range(compute, x, dy)
+    return within_range(compute, x, dy, under="ignore")

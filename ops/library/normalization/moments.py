@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops import Array, Shape
+from ops import Array, Shape, checkpoint
 from ops.library.reduction.norms import is_safe, rescaled
+from ops.library.reduction.stretching import piece_of, pieces, stretch
 from ops.summation import Axes, broadcast_axes, sum_to_shape, term_count, wide_mean, wide_sum
+
+_ROWS_AT_ONCE = 128
 
 
 class Moments(NamedTuple):
@@ -28,13 +31,13 @@ def moments_of(x: Array, axes: Axes, epsilon: float, centred: bool = True) -> Mo
     mean = wide_mean(x, axes) if centred else np.zeros(squares.shape)
     values, offset = x, mean
     variance = squares - (squared_mean := mean * mean)
-    if not (squared_mean <= variance).all():
+    if np.count_nonzero(squared_mean <= variance) < variance.size:
         # The difference of squares has cancelled.
         values, offset = _less_mean(x, mean, axes) if centred else x, np.zeros(mean.shape)
         variance = wide_sum(values, axes, values) / count
     padded = variance + epsilon
     if not x.size or is_safe(padded, x):
-        factor = padded**-0.5
+        factor = 1 / np.sqrt(padded)
         return Moments(values, offset, factor, mean, variance, factor)
     # Halved, no element can be further from the mean than the dtype reaches.
     halves = _less_mean(x / 2, mean / 2, axes) if centred else x / 2
@@ -45,24 +48,21 @@ def moments_of(x: Array, axes: Axes, epsilon: float, centred: bool = True) -> Mo
 
 
 def _less_mean(x: Array, mean: Array, axes: Axes) -> Array:
-    deviations: Array = x - mean.astype(x.dtype)
+    deviations = stretch(np.subtract, x, mean)
     # A large mean was rounded by an amount that matters beside the deviations.
-    deviations -= wide_mean(deviations, axes).astype(x.dtype)
-    return deviations
+    return stretch(np.subtract, deviations, wide_mean(deviations, axes), deviations)
 
 
 def affine(x: Array, factor: Array, term: Array | None, out: Array | None = None) -> Array:
     """x · factor + term, in the dtype and layout of `x`."""
-    y: Array = np.multiply(x, factor.astype(x.dtype, copy=False), out=np.empty_like(x) if out is None else out)
-    if term is not None:
-        y += term.astype(x.dtype, copy=False)
-    return y
+    y = stretch(np.multiply, x, factor, out)
+    return y if term is None else stretch(np.add, y, term, y)
 
 
 def normalized(moments: Moments, scale: Array | None = None, bias: Array | None = None) -> Array:
     """The standardized tensor times `scale`, plus `bias`."""
     values, offset, factor = moments[:3]
-    term = -offset * factor if offset.any() else None
+    term = -offset * factor if np.count_nonzero(offset) else None
     if scale is None:
         return affine(values, factor, term)
     if 8 * np.broadcast(factor, scale).size > values.size:
@@ -73,6 +73,22 @@ def normalized(moments: Moments, scale: Array | None = None, bias: Array | None 
     return affine(values, factor * scale, bias)
 
 
+class PlaneSums(NamedTuple):
+    """Σ dY and Σ dY · values over axes along which neither the scale nor the statistics vary."""
+
+    plain: Array
+    weighted: Array
+
+    def parameter_gradients(self, moments: Moments, shape: Shape) -> list[Array]:
+        """The gradients of a scale and a bias of this shape, as vectors."""
+        standardized = (self.weighted - moments.offset * self.plain) * moments.factor
+        return [sum_to_shape(terms, shape).reshape(-1) for terms in (standardized, self.plain)]
+
+
+def plane_sums(moments: Moments, dy: Array, axes: Axes) -> PlaneSums:
+    return PlaneSums(wide_sum(dy, axes), wide_sum(moments.values, axes, dy))
+
+
 def input_gradient(
     moments: Moments,
     axes: Axes,
@@ -81,26 +97,49 @@ def input_gradient(
     centred: bool = True,
     d_mean: Array | None = None,
     d_variance: Array | None = None,
+    sums: PlaneSums | None = None,
 ) -> Array:
-    """The gradient of the input, given those of the normalized tensor and perhaps of the statistics."""
+    """The gradient of the input, given those of the normalized tensor and perhaps of the statistics.
+
+    `sums` saves passes where the scale is the same over whole planes.
+    """
     values, offset, factor, _, _, inverse_deviation = moments
     count = term_count(values.shape, axes)
-    dx = np.multiply(dy, scale, out=np.empty_like(values))
-    level = wide_sum(dx, axes) / count if centred else np.zeros(offset.shape)
-    slope = (wide_sum(dx, axes, values) / count - offset * level) * factor * factor
+    if sums is not None:
+        dx = stretch(np.multiply, dy, scale * inverse_deviation)
+        total, along = (wide_sum(partial * scale, axes) for partial in sums)
+    else:
+        dx = stretch(np.multiply, dy, scale)
+        total, along = wide_sum(dx, axes) if centred else np.zeros(offset.shape), wide_sum(dx, axes, values)
+        stretch(np.multiply, dx, inverse_deviation, dx)
+    slope = (along - offset * total) * (factor * factor / count) * inverse_deviation
     if d_variance is not None:
-        slope = slope - 2 / count * d_variance * factor / inverse_deviation / inverse_deviation
-    dx -= affine(values, slope, level - offset * slope if centred else None)
-    return affine(dx, inverse_deviation, None if d_mean is None else d_mean / count, out=dx)
+        slope = slope - 2 / count * d_variance * factor / inverse_deviation
+    for piece in pieces(dx):
+        dx[piece] -= stretch(np.multiply, values[piece], piece_of(slope, piece))
+    if not centred:
+        return dx
+    level = offset * slope - total * inverse_deviation / count
+    return stretch(np.add, dx, level if d_mean is None else level + d_mean / count, dx)
 
 
 def scale_gradient(moments: Moments, dy: Array, shape: Shape) -> Array:
     """The gradient of a scale of this shape."""
     values, offset, factor = moments[:3]
-    stretched = broadcast_axes(shape, values.shape)
-    # Along axes where neither the scale nor the statistics vary, the sums can come first.
-    if (shared := tuple(axis for axis in stretched if factor.shape[axis] == 1)) and term_count(
-        values.shape, shared
-    ) > 8:
-        return sum_to_shape((wide_sum(values, shared, dy) - offset * wide_sum(dy, shared)) * factor, shape)
-    return wide_sum(normalized(moments), stretched, dy).reshape(shape)
+    width = math.prod(shape)
+    by_rows = factor.size * width == values.size and not any(size > 1 for size in factor.shape[-len(shape) :])
+    if by_rows and width >= _ROWS_AT_ONCE and values.size:
+        rows = (array.reshape(len(factor.flat), -1) for array in (values, dy, factor, offset * factor))
+        return _weighted_columns(*rows).reshape(shape)
+    return wide_sum(normalized(moments), broadcast_axes(shape, values.shape), dy).reshape(shape)
+
+
+def _weighted_columns(values: Array, dy: Array, factor: Array, term: Array) -> Array:
+    """Σ dy · (values · factor − term) down each column, with the weights of the rows applied by BLAS."""
+    total = np.zeros(values.shape[1])
+    factor, term = factor[:, 0].astype(dy.dtype), term[:, 0].astype(dy.dtype)
+    for start in range(0, len(values), _ROWS_AT_ONCE):
+        checkpoint()
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        total += factor[rows] @ (values[rows] * dy[rows]) - term[rows] @ dy[rows]
+    return total

@@ -1,11 +1,13 @@
 """Softmax, LogSoftmax and Hardmax, with libnd4j's forms of the first two."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ops import GO, STEP, Array, Draw, I, Node, O, Sample, Shape, Spec, op
-from ops.library.reduction.exponentials import log_softmax_over, softmax_over
+from ops import GO, STEP, Array, Draw, Forward, Node, O, Sample, Shape, Spec, op
+from ops.library.reduction.exponentials import log_partition, softmax_over
+from ops.library.reduction.stretching import stretch
 from ops.spec import checked_axis, require_shape
 from ops.summation import accurate_sum, wide_sum
 from opserve.dtypes import ALL
@@ -14,7 +16,7 @@ from opserve.dtypes import ALL
 _DOMINANT = 0.75
 
 
-def _options(attribute: str, upstream: str | None = None) -> dict[str, Any]:
+def _options(attribute: str, upstream: str | None = None, gradient_of: str | None = None) -> dict[str, Any]:
     """What the ops along one axis share. `upstream` names the second input of a gradient op."""
 
     def shape(x: Spec, *others: Spec, **attrs: Any) -> Shape:
@@ -26,23 +28,22 @@ def _options(attribute: str, upstream: str | None = None) -> dict[str, Any]:
     def samples(draw: Draw) -> Sample:
         shape, reach = draw.shape(1), draw.choice(2, 2, 8)
         axis: dict[str, Any] = {attribute: draw.axis(len(shape))}
-        return Sample(draw.floats(shape, -reach, reach), **axis)
+        return Sample(*[draw.floats(shape, -reach, reach) for _ in range(count)], **axis)
 
-    common: dict[str, Any] = {
-        "shape": shape,
-        "flops": 4,
-        "work": lambda x, *_: 2048 * x.size,
-        "scratch": lambda x, *_, **attrs: (
-            x.size * (4 * max(x.dtype.itemsize, 8) + 32 // max(x.shape[attrs[attribute]], 1))
-        ),
-    }
-    if upstream:
-        return common
+    def scratch(x: Spec, *others: Spec, **attrs: int) -> int:
+        return 4 * x.size * max(tensor.dtype.itemsize for tensor in (x, *others)) + 64 * x.size // max(
+            x.shape[attrs[attribute]], 1
+        )
+
+    count = 2 if upstream else 1
+    common = {"shape": shape, "flops": 4, "work": lambda x, *_: 2048 * x.size, "scratch": scratch}
+    if gradient_of:
+        return {**common, "gradient_of": gradient_of}
     return {
         **common,
-        "example": [1.0, 2.0, 3.0],
+        "example": Sample(*[[1.0, 2.0, 3.0], [1.0, 0.0, 0.0]][:count]),
         "samples": samples,
-        "large": lambda draw: Sample(draw.floats((12, 256, 256), -6, 6)),
+        "large": lambda draw: Sample(*draw.floats((count, 12, 256, 256), -6, 6)),
     }
 
 
@@ -57,17 +58,17 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
     return softmax_over(x, (axis % x.ndim,))
 
 
-@op("SoftmaxGradient(Y, dY) -> dX", gradient_of="Softmax", **_options("axis", "dY"))
+@op("SoftmaxGradient(Y, dY) -> dX", **_options("axis", "dY", "Softmax"))
 def softmax_gradient(y: Array, dy: Array, *, axis: int = -1) -> Array:
     """Y · (dY − Σ Y · dY), which stays accurate where Y is near 1.
 
     axis: The axis of the softmax.
     """
     axes = (axis % y.ndim,)
-    dx: Array = dy - wide_sum(y, axes, dy).astype(y.dtype)
+    dx = stretch(np.subtract, dy, wide_sum(y, axes, dy))
     if not y.max() <= _DOMINANT:
         # The weighted sum is now 0 but for what the subtraction lost.
-        dx -= wide_sum(y, axes, dx).astype(y.dtype)
+        stretch(np.subtract, dx, wide_sum(y, axes, dx), dx)
     dx *= y
     return dx
 
@@ -78,10 +79,10 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
 
     axis: The axis along which the exponentials of the results add up to 1.
     """
-    return log_softmax_over(x, (axis % x.ndim,))
+    return log_partition(x, (axis % x.ndim,)).log_softmax()
 
 
-@op("LogSoftmaxGradient(Y, dY) -> dX", gradient_of="LogSoftmax", **_options("axis", "dY"))
+@op("LogSoftmaxGradient(Y, dY) -> dX", **_options("axis", "dY", "LogSoftmax"))
 def log_softmax_gradient(y: Array, dy: Array, *, axis: int = -1) -> Array:
     """dY − exp Y · Σ dY, which stays accurate where Y is near 0.
 
@@ -94,7 +95,7 @@ def _through_log_softmax(probabilities: Array, dy: Array, axis: int) -> Array:
     """The gradient of LogSoftmax, written over `probabilities`."""
     axes = (axis % dy.ndim,)
     dominant = None if probabilities.max() <= _DOMINANT else probabilities > _DOMINANT
-    probabilities *= accurate_sum(dy, axes, keepdims=True)
+    stretch(np.multiply, probabilities, wide_sum(dy, axes), probabilities)
     dx: Array = np.subtract(dy, probabilities, out=probabilities)
     if dominant is not None:
         # The gradients along the axis add up to 0, so the others give the one that cancels.
@@ -114,7 +115,12 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
     return y
 
 
-@op("softmax(x) -> y", gradient=Node("softmax_bp", I(0), GO(0)), **_options("dim"))
+def _from_output(name: str) -> Callable[[Forward], Node]:
+    """The `_bp` ops give the same, but must compute the softmax again."""
+    return lambda forward: Node(name, O(0), GO(0), axis=forward.attrs["dim"])
+
+
+@op("softmax(x) -> y", gradient=_from_output("SoftmaxGradient"), **_options("dim"))
 def nd4j_softmax(x: Array, *, dim: int = -1) -> Array:
     """Softmax with libnd4j's names.
 
@@ -123,7 +129,7 @@ def nd4j_softmax(x: Array, *, dim: int = -1) -> Array:
     return softmax(x, axis=dim)
 
 
-@op("softmax_bp(x, dy) -> dx", gradient_of="softmax", **_options("dim", "dy"))
+@op("softmax_bp(x, dy) -> dx", **_options("dim", "dy"))
 def softmax_bp(x: Array, dy: Array, *, dim: int = -1) -> Array:
     """s · (dy − Σ s · dy), where s is the softmax of x.
 
@@ -132,7 +138,7 @@ def softmax_bp(x: Array, dy: Array, *, dim: int = -1) -> Array:
     return softmax_gradient(softmax(x, axis=dim), dy, axis=dim)
 
 
-@op("log_softmax(x) -> y", gradient=Node("log_softmax_bp", I(0), GO(0)), **_options("dim"))
+@op("log_softmax(x) -> y", gradient=_from_output("LogSoftmaxGradient"), **_options("dim"))
 def nd4j_log_softmax(x: Array, *, dim: int = -1) -> Array:
     """LogSoftmax with libnd4j's names.
 
@@ -141,7 +147,7 @@ def nd4j_log_softmax(x: Array, *, dim: int = -1) -> Array:
     return log_softmax(x, axis=dim)
 
 
-@op("log_softmax_bp(x: S, dy) -> dx", types={"S": ALL}, gradient_of="log_softmax", **_options("dim", "dy"))
+@op("log_softmax_bp(x: S, dy) -> dx", types={"S": ALL}, **_options("dim", "dy"))
 def log_softmax_bp(x: Array, dy: Array, *, dim: int = -1) -> Array:
     """dy − s · Σ dy, where s is the softmax of x. This is the true derivative, which libnd4j's op is not.
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op
 from ops.library.reduction.norms import measure
+from ops.library.reduction.stretching import stretch
 from ops.spec import checked_axis, require_shape
 from ops.summation import wide_sum
 
@@ -47,7 +48,7 @@ def lp_normalization(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array
     """
     values, norm, _ = measure(x, (axis % x.ndim,), p)
     norm[norm == 0] = np.inf
-    return np.asarray(values / norm.astype(x.dtype))
+    return stretch(np.divide, values, norm)
 
 
 @op("LpNormalizationGradient(X, dY) -> dX", gradient_of="LpNormalization", **_COMMON)
@@ -63,7 +64,7 @@ def lp_normalization_gradient(x: Array, dy: Array, *, axis: int = -1, p: Literal
     along = (wide_sum(values, axes, dy) / norm**p).astype(x.dtype)
     dx: Array = (values if p == 2 else np.sign(values)) * along
     np.subtract(dy, dx, out=dx)
-    dx /= norm.astype(x.dtype)
+    stretch(np.divide, dx, norm, dx)
     if isinstance(unit, np.ndarray):
         dx /= unit.astype(x.dtype)
     return dx

@@ -1,62 +1,74 @@
 """Sums of exponentials, for ReduceLogSumExp, the Softmax ops and cross entropy. No tensor here is empty."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ops import Array
+from ops.library.reduction.extremes import extreme
+from ops.library.reduction.stretching import stretch
 from ops.summation import Axes, wide_sum
 
 # Within this distance of 0, float32 holds any exponential and any sum of them at full precision.
 _TAME = 60.0
 
 
-def _is_tame(x: Array) -> bool:
-    return bool(x.min() > -_TAME and x.max() < _TAME)
+class Partition(NamedTuple):
+    """x is `values` + `shift`, and `logarithm` is log Σ exp `values`, in float64."""
+
+    values: Array
+    shift: Array | float
+    logarithm: Array
+    spare: Array
+    """Memory like that of x, which the caller may overwrite."""
+
+    def log_softmax(self) -> Array:
+        return stretch(np.subtract, self.values, self.logarithm, self.spare)
 
 
 def _below_peak(x: Array, axes: Axes) -> tuple[Array, Array]:
     """`x` less its maximum along `axes`, and that maximum. Positive infinities count as equal to each other."""
-    peak = x.max(axes, keepdims=True)
-    shifted = x - peak
+    peak = extreme(np.maximum, x, axes)
+    shifted = stretch(np.subtract, x, peak)
     if not peak.max() < np.inf:
         shifted[(x == np.inf) & (peak == np.inf)] = 0
     return shifted, peak
 
 
 def softmax_over(x: Array, axes: Axes) -> Array:
-    powers: Array
-    if _is_tame(x):
+    if x.min() > -_TAME and x.max() < _TAME:
         powers = np.exp(x)
     else:
         powers, _ = _below_peak(x, axes)
         np.exp(powers, out=powers)
-    powers /= wide_sum(powers, axes).astype(x.dtype)
-    return powers
+    return stretch(np.divide, powers, wide_sum(powers, axes), powers)
 
 
-def log_partition(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
-    """`x` less its maximum, that maximum, and the float64 log of the sum of the former's exponentials."""
-    shifted, peak = _below_peak(x, axes)
-    powers = np.exp(shifted)
-    total = wide_sum(powers, axes)
+def log_partition(x: Array, axes: Axes) -> Partition:
+    highest = x.max()
+    if highest < _TAME and x.min() > -_TAME:
+        powers = np.exp(x)
+        total = wide_sum(powers, axes)
+        logarithm = np.log(total)
+        size = np.abs(logarithm)
+        # No shift is needed if the logarithm cancels neither within itself nor against an element.
+        if size.min() > 0.5 and (logarithm - highest >= np.maximum(size / 4, 0.5)).all():
+            return Partition(x, 0.0, logarithm, powers)
+        shifted, peak = _below_peak(x, axes)
+        peak_power: Array | float = np.exp(peak, dtype=total.dtype)
+    else:
+        shifted, peak = _below_peak(x, axes)
+        powers, peak_power = np.exp(shifted), 1.0
+        total = wide_sum(powers, axes)
+    total /= peak_power
     logarithm = np.log(total)
     if (dominated := total < 1.5).any():
-        # The peak's own 1 swamps the other terms, so they are added without it.
-        powers *= powers < 1
-        np.log1p(wide_sum(powers, axes), out=logarithm, where=dominated)
-    return shifted, peak, logarithm
-
-
-def log_softmax_over(x: Array, axes: Axes) -> Array:
-    shifted, _, logarithm = log_partition(x, axes)
-    shifted -= logarithm.astype(x.dtype)
-    return shifted
+        # The peak's own term swamps the others, so they are added without it.
+        powers *= shifted < 0
+        np.log1p(wide_sum(powers, axes) / peak_power, out=logarithm, where=dominated)
+    return Partition(shifted, peak, logarithm, powers)
 
 
 def log_sum_exp(x: Array, axes: Axes) -> Array:
-    if _is_tame(x):
-        result: Array = np.log(wide_sum(np.exp(x), axes))
-        # Near 0 the rounding of the sum would be a large part of its logarithm.
-        if np.abs(result).min() > 0.5:
-            return result
-    _, peak, logarithm = log_partition(x, axes)
-    return np.where(np.isinf(peak), peak, peak + logarithm)
+    _, shift, logarithm, _ = log_partition(x, axes)
+    return np.where(np.isinf(shift), shift, shift + logarithm)

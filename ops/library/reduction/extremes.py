@@ -12,6 +12,14 @@ from ops.vector import keep
 from opserve.dtypes import ALL, BOOL, FLOATS, NUMBERS
 
 
+def extreme(choose: np.ufunc, x: Array, axes: Axes) -> Array:
+    """The maximum or minimum of a tensor that is not empty. It keeps the axes."""
+    if axes == (x.ndim - 1,) and x.flags.c_contiguous:
+        # This spends less on each row than `reduce` does.
+        return choose.reduceat(x.ravel(), np.arange(0, x.size, x.shape[-1])).reshape(*x.shape[:-1], 1)
+    return np.asarray(choose.reduce(x, axes, keepdims=True))
+
+
 def _of_nothing(x: Array, axes: Axes, highest: bool) -> Array:
     if x.dtype in FLOATS:
         ends = (-np.inf, np.inf)
@@ -37,7 +45,7 @@ def reduce_max(x: Array, axes: Axes) -> Array:
 
     NaN wins, and the largest of nothing is the dtype's lowest value. Ties share the gradient evenly.
     """
-    return np.asarray(x.max(axes)) if x.size else _of_nothing(x, axes, highest=False)
+    return extreme(np.maximum, x, axes) if x.size else _of_nothing(x, axes, highest=False)
 
 
 @reduction_gradient("ReduceMax", reads="XY", scratch=1)
@@ -52,7 +60,7 @@ def reduce_min(x: Array, axes: Axes) -> Array:
 
     NaN wins, and the smallest of nothing is the dtype's highest value. Ties share the gradient evenly.
     """
-    return np.asarray(x.min(axes)) if x.size else _of_nothing(x, axes, highest=True)
+    return extreme(np.minimum, x, axes) if x.size else _of_nothing(x, axes, highest=True)
 
 
 @reduction_gradient("ReduceMin", reads="XY", scratch=1)

@@ -22,7 +22,7 @@ class Measured(NamedTuple):
 
 def is_safe(squares: Array, like: Array) -> bool:
     bound = SAFE_SQUARES[like.dtype]
-    return bool(squares.min() > 1 / bound and squares.max() < bound)
+    return bool(np.count_nonzero((squares > 1 / bound) & (squares < bound)) == squares.size)
 
 
 def rescaled(x: Array, axes: Axes, least: float = 0.0) -> tuple[Array, Array]:

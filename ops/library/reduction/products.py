@@ -10,6 +10,7 @@ from ops.summation import Axes, kept_shape, term_count
 
 Multiply = Callable[..., Array]
 
+_SHORT = 128
 # A float with an exponent that cannot run out.
 _UNBOUNDED = np.dtype([("fraction", np.float64), ("exponent", np.int64)])
 
@@ -30,6 +31,7 @@ def _in_range(compute: Callable[..., Array], *arrays: Array) -> Array:
     """`compute(multiply, *arrays)`, done again without bounds if a partial product leaves the dtype's range."""
     try:
         with np.errstate(over="raise", under="raise"):
+            np.setbufsize(2 * _SHORT)  # NumPy would first copy any shorter run to its buffer.
             return compute(np.multiply, *arrays)
     except FloatingPointError:
         result = compute(_multiply_unbounded, *map(_unbounded, arrays))
@@ -47,7 +49,11 @@ def _paired(multiply: Multiply, factors: Array) -> Array:
 
 def _product(multiply: Multiply, factors: Array) -> Array:
     while len(factors) > 1:
-        factors = _paired(multiply, factors)
+        if len(factors) % 2 == 0 and factors.strides[0] == factors.itemsize and len(factors) <= _SHORT:
+            # Neighbours pair up in one run through memory, where halves would take a run for each product.
+            factors = multiply(factors[::2], factors[1::2], out=np.empty_like(factors[::2]))
+        else:
+            factors = _paired(multiply, factors)
     return factors
 
 
@@ -65,7 +71,7 @@ def _times_the_others(multiply: Multiply, factors: Array, seed: Array) -> Array:
 
 
 def _factors_first(x: Array, axes: Axes) -> Array:
-    moved = np.moveaxis(x, axes, range(len(axes)))
+    moved = x.transpose(*axes, *[axis for axis in range(x.ndim) if axis not in axes])
     return moved.reshape(term_count(x.shape, axes), *moved.shape[len(axes) :])
 
 

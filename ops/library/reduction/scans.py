@@ -1,14 +1,21 @@
 """Running sums and products."""
 
+import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, I, Node, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, DType, Forward, I, Node, Sample, Shape, Spec, op, require
 from ops.library.reduction.declaring import SUMMABLE
+from ops.library.reduction.stretching import pieces
+from ops.library.reduction.widening import within_range
 from ops.spec import checked_axis, require_shape
 from opserve.dtypes import FLOAT32, FLOAT64
+
+_LARGE = 16_384
+_GROUP = 8
 
 
 def _shape(x: Spec, axis: Spec, dy: Spec | None = None) -> Shape:
@@ -32,7 +39,30 @@ def _in_scan_order(x: Array, axis: Array, reverse: bool) -> Array:
 
 
 def _accumulate(combine: np.ufunc, terms: Array, out: Array) -> None:
-    out[...] = combine.accumulate(terms, 0, FLOAT64 if terms.dtype == FLOAT32 else terms.dtype)
+    carried = FLOAT64 if terms.dtype == FLOAT32 else terms.dtype
+    if terms.size >= _LARGE and len(terms) >= _GROUP:
+        # Within a group, a partial result may leave the range where the running one does not.
+        with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
+            return _accumulate_in_groups(combine, terms, out, carried)
+    out[...] = combine.accumulate(terms, 0, carried)
+    return None
+
+
+def _accumulate_in_groups(combine: np.ufunc, terms: Array, out: Array, carried: DType) -> None:
+    """NumPy's scan is not vectorised, so it gets only the totals of short groups, which are scanned side by side."""
+    for piece in pieces(terms, whole_axis=0):
+        source, target = terms[piece], out[piece]
+        partials = [source[place::_GROUP].astype(carried) for place in range(_GROUP)]
+        for earlier, later in itertools.pairwise(partials):
+            combine(earlier[: len(later)], later, out=later)
+        carries = np.empty_like(partials[0])
+        carries[0] = -0.0 if combine is np.add else 1
+        combine.accumulate(partials[-1][: len(carries) - 1], 0, out=carries[1:])
+        for partial in partials:
+            combine(carries[: len(partial)], partial, out=partial)
+        with np.errstate(all="ignore"):
+            for place, partial in enumerate(partials):
+                target[place::_GROUP] = partial
 
 
 def _scan(combine: np.ufunc, x: Array, axis: Array, exclusive: bool, reverse: bool) -> Array:
@@ -96,7 +126,7 @@ def _recurrence(factors: Array, terms: Array) -> Array:
     if len(terms) == 1:
         return terms
     pairs, links = len(terms) // 2, (len(terms) - 1) // 2
-    merged = terms[::2].copy()
+    merged = terms[::2].copy("K")
     merged[:pairs] += factors[::2] * terms[1::2]
     even = _recurrence(factors[::2][:links] * factors[1::2], merged)
     result = np.empty_like(terms)
@@ -109,7 +139,7 @@ def _recurrence(factors: Array, terms: Array) -> Array:
     "CumProdGradient(x, axis: Tind, dY) -> dX",
     shape=_shape,
     flops=4,
-    work=lambda x, *_: 8192 * x.size,
+    work=lambda x, *_: 32_768 * x.size,
     scratch=lambda x, *_: 128 * x.size,
     gradient_of="CumProd",
 )
@@ -120,20 +150,18 @@ def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = Fals
     exclusive: Whether each product stopped short of its own element.
     reverse: Whether the products started from the end of the axis.
     """
-    dx = np.zeros_like(x)
+    dx = np.zeros_like(x) if exclusive else np.empty_like(x)
     factors, arriving, out = (_in_scan_order(array, axis, reverse) for array in (x, dy, dx))
     if exclusive:
         factors, arriving, out = factors[:-1], arriving[1:], out[:-1]
     if len(factors):
-        try:
-            with np.errstate(over="raise", under="raise"):
-                _through_products(factors, arriving, out)
-        except FloatingPointError:
-            _through_products(factors.astype(np.longdouble), arriving.astype(np.longdouble), out)
+        out[...] = within_range(_through_products, factors, arriving, under="raise")
     return dx
 
 
-def _through_products(factors: Array, arriving: Array, out: Array) -> None:
-    before = np.ones_like(factors)
+def _through_products(factors: Array, arriving: Array) -> Array:
+    before = np.empty_like(factors)
+    before[0] = 1
     _accumulate(np.multiply, factors[:-1], before[1:])
-    np.multiply(before, _recurrence(factors[1:], arriving), out=out)
+    before *= _recurrence(factors[1:], arriving)
+    return before

@@ -6,6 +6,7 @@ from ops import Array, Shape
 from ops.library.reduction.declaring import reduction, reduction_gradient
 from ops.library.reduction.exponentials import log_sum_exp, softmax_over
 from ops.library.reduction.norms import measure, rescaled
+from ops.library.reduction.stretching import stretch
 from ops.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
 from opserve.dtypes import FLOATS, UNSIGNED
 
@@ -55,7 +56,7 @@ def reduce_sum_square(x: Array, axes: Axes) -> Array:
 def reduce_sum_square_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """2 · X · dY."""
     doubled = 2 * dy
-    return np.asarray(x * doubled if np.isfinite(doubled).all() else x * dy * 2)
+    return stretch(np.multiply, x, doubled) if np.isfinite(doubled).all() else x * dy * 2
 
 
 @reduction("ReduceL1", reads="X", flops=2)
@@ -68,8 +69,7 @@ def reduce_l1(x: Array, axes: Axes) -> Array:
 def reduce_l1_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY · sign X, which is 0 where X is."""
     dx: Array = np.sign(x)
-    dx *= dy
-    return dx
+    return stretch(np.multiply, dx, dy, dx)
 
 
 @reduction("ReduceL2", reads="X", flops=2, scratch=8)
@@ -87,9 +87,8 @@ def reduce_l2_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY · X / ‖X‖, and 0 where the norm is."""
     values, norm, _ = measure(x, axes, 2)
     norm[norm == 0] = 1
-    dx: Array = values / norm.astype(x.dtype)
-    dx *= dy
-    return dx
+    dx = stretch(np.divide, values, norm)
+    return stretch(np.multiply, dx, dy, dx)
 
 
 def _sum_in_units(x: Array, axes: Axes) -> tuple[Array, Array | float]:
@@ -125,5 +124,4 @@ def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
 def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the softmax of X over the reduced axes."""
     dx = softmax_over(x, axes)
-    dx *= dy
-    return dx
+    return stretch(np.multiply, dx, dy, dx)
