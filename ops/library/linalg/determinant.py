@@ -12,6 +12,8 @@ from opserve.dtypes import FLOAT64
 
 # Bounds the time between two checkpoints when there are many small matrices.
 _ELEMENTS_AT_ONCE = 1 << 16
+# A smaller determinant may have lost digits to underflow.
+_TINY = 1e-290
 
 
 def _batch_shape(x: Spec) -> Shape:
@@ -33,8 +35,8 @@ def _samples(draw: Draw) -> Sample:
     onnx=True,
     shape=_batch_shape,
     flops=lambda x: 2 * x.size * x.shape[-1] // 3,
-    work=lambda x: x.size * (8 * x.shape[-1] + 2048) + 16_384 * math.prod(x.shape[:-2]),
-    scratch=lambda x: 24 * x.size + 16 * math.prod(x.shape[:-2]),
+    work=lambda x: x.size * (8 * x.shape[-1] + 2048) + 262_144 * math.prod(x.shape[:-2]),
+    scratch=lambda x: 32 * x.size + 32 * math.prod(x.shape[:-2]),
     gradient=Node("DetGradient", I(0), GO(0)),
     example=Sample([[2.0, 1.0], [0.0, 4.0]]),
     samples=_samples,
@@ -46,12 +48,21 @@ def det(x: Array) -> Array:
     X: Square matrices, in the last two axes.
     Y: One number for each matrix.
     """
-    return np.asarray(np.linalg.det(x))
+    if x.dtype != FLOAT64 or not x.size:
+        return np.asarray(np.linalg.det(x))
+    from scipy import linalg
+
+    # NumPy adds the logarithms of the pivots, which costs float64 its last digits but cannot overflow early.
+    matrices = x.reshape(-1, *x.shape[-2:])
+    y = np.array(linalg.det(matrices, check_finite=False)).reshape(-1)
+    doubtful = ~np.isfinite(y) | (np.abs(y) < _TINY)
+    y[doubtful] = np.linalg.det(matrices[doubtful])
+    return y.reshape(x.shape[:-2])
 
 
 def _cofactors(matrices: Array) -> Array:
     determinants = np.linalg.det(matrices)
-    regular = np.abs(determinants) > 1e-290
+    regular = np.abs(determinants) > _TINY
     cofactors = np.full(matrices.shape, np.nan)
     with contextlib.suppress(np.linalg.LinAlgError):
         cofactors[regular] = np.linalg.inv(matrices[regular]).mT * determinants[regular, None, None]

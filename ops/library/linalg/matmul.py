@@ -1,5 +1,6 @@
 """MatMul, with a gradient op for each operand."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Product(NamedTuple):
         return product_work(dtype, math.prod(self.y[:-2]), self.a[-2], *self.b[-2:])
 
 
+@functools.lru_cache(maxsize=256)
 def product_of(a: Shape, b: Shape) -> Product:
     require(a, "A", "needs A to have at least one axis.")
     require(b, "B", "needs B to have at least one axis.")

@@ -22,6 +22,8 @@ def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) 
 
 def _for_blas(matrices: Array) -> Array:
     """The matrices in a layout that BLAS reads. Transposed and padded ones are that already."""
+    if matrices.flags.forc and matrices.flags.aligned:
+        return matrices
     steps = [stride for stride, size in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if size > 1]
     return matrices if matrices.flags.aligned and min(steps, default=0) == matrices.itemsize else matrices.copy()
 
@@ -44,6 +46,8 @@ def multiply_into_shape(a: Array, b: Array, shape: Shape) -> Array:
 
     Those axes join the contraction, so the product is never held at its full size.
     """
+    if a.shape[:-2] == shape[:-2] and b.shape[:-2] in ((), shape[:-2]):
+        return multiply(a, b)
     rank = max(a.ndim, b.ndim)
     a, b = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
     padded = (1,) * (rank - len(shape)) + shape

@@ -24,6 +24,7 @@ def _samples(draw: Draw) -> Sample:
     onnx=True,
     moves_data=True,
     shape=_shape,
+    work=lambda x, k: 256 * x.size,
     scratch=lambda x, k: x.nbytes * 3,
     gradient=lambda forward: Node("Trilu", GO(0), I(1), **forward.attrs),
     example=Sample([[1.0, 2.0], [3.0, 4.0]]),

@@ -1,6 +1,5 @@
 """What the losses share: checking labels, weighting them, and reducing over them."""
 
-import math
 from typing import Literal
 
 import numpy as np
@@ -55,10 +54,11 @@ class Labels:
         message = f"needs {at} to hold classes from 0 to {x.shape[1] - 1}, or the value of ignore_index."
         require(inside, at, message, "index_out_of_range")
         self._weights = None if weights is None else self.masked(weights[self._classes])
-        inner = math.prod(x.shape[2:])
-        places = self._classes.reshape(len(x), inner) * inner
+        rows = self._classes.reshape((len(x), -1) if classes.size else (0, 0))
+        inner = rows.shape[1]
+        places = rows * inner
         places += np.arange(inner)
-        places += np.arange(len(x))[:, None] * (x.shape[1] * inner)
+        places += np.arange(len(rows))[:, None] * (x.shape[1] * inner)
         self._places = places.reshape(classes.shape)
 
     def masked(self, values: Array) -> Array:
@@ -100,6 +100,6 @@ class Labels:
         return self.masked(self._arriving(dy) if self._weights is None else self._arriving(dy) * self._weights)
 
     def weight_gradient(self, losses: Array, dy: Array) -> Array:
-        losses = losses.astype(np.float64)
+        losses, dy = losses.astype(np.float64), dy.astype(np.float64)
         excess = losses - self.reduce(losses) if self._reduction == "mean" else losses
         return np.bincount(self._classes.ravel(), self.masked(self._arriving(dy) * excess).ravel(), self._shape[1])

@@ -13,7 +13,7 @@ from opserve.dtypes import FLOAT64, FLOATS
 _COMMON: dict[str, Any] = {
     "types": {"T1": FLOATS, "T2": FLOATS},
     "flops": lambda x, *_, training_mode: (8 if training_mode else 2) * x.size,
-    "work": lambda x, *_, training_mode: (1024 if training_mode else 128) * x.size,
+    "work": lambda x, *_, training_mode: (4096 if training_mode else 256) * x.size,
     "scratch": lambda x, scale, *rest, training_mode: (
         (6 if training_mode else 4) * x.size * max(t.dtype.itemsize for t in (x, scale, *rest) if t is not None)
         + 128 * scale.size
@@ -159,7 +159,7 @@ def _training_shape(x: Spec, scale: Spec, dy: Spec, d_mean: Spec | None, d_varia
     types=_COMMON["types"],
     shape=_training_shape,
     flops=12,
-    work=lambda x, *_: 1024 * x.size,
+    work=lambda x, *_: 4096 * x.size,
     scratch=lambda *inputs: _COMMON["scratch"](*inputs, training_mode=True),
     gradient_of="BatchNormalization",
 )

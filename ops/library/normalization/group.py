@@ -10,7 +10,7 @@ from ops.summation import Axes
 
 _COSTS: dict[str, Any] = {
     "flops": 8,
-    "work": lambda x, *_: 1024 * x.size,
+    "work": lambda x, *_: 4096 * x.size,
     "scratch": lambda x, *_: 6 * x.nbytes + 160 * x.shape[0] * x.shape[1] + 16 * x.shape[1],
 }
 

@@ -23,7 +23,7 @@ def _scratch(x: Spec, scale: Spec, *_: Spec | None, axis: int) -> int:
     return 6 * x.size * max(x.dtype.itemsize, scale.dtype.itemsize) + 16 * statistics.nbytes
 
 
-_COSTS: dict[str, Any] = {"flops": 8, "work": lambda x, *_: 1024 * x.size, "scratch": _scratch}
+_COSTS: dict[str, Any] = {"flops": 8, "work": lambda x, *_: 4096 * x.size, "scratch": _scratch}
 
 
 def _layer_shapes(x: Spec, scale: Spec, bias: Spec | None, *, axis: int) -> list[Shape]:

@@ -60,7 +60,7 @@ def _base_and_denominator(x: Array, size: int, alpha: float, beta: float, bias: 
 _COMMON: dict[str, Any] = {
     "shape": _shape,
     "flops": lambda x, *_, size: x.size * (min(size, x.shape[1]) + 5),
-    "work": lambda x, *_, size: 2048 * x.size * (4 + min(size, x.shape[1]).bit_length()),
+    "work": lambda x, *_, size: 4096 * x.size * (4 + min(size, x.shape[1]).bit_length()),
     "scratch": lambda x, *_: 32 * x.nbytes,
 }
 

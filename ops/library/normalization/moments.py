@@ -81,6 +81,8 @@ class PlaneSums(NamedTuple):
 
     def parameter_gradients(self, moments: Moments, shape: Shape) -> list[Array]:
         """The gradients of a scale and a bias of this shape, as vectors."""
+        if not moments.values.size:
+            return [np.zeros(math.prod(shape)) for _ in self]
         standardized = (self.weighted - moments.offset * self.plain) * moments.factor
         return [sum_to_shape(terms, shape).reshape(-1) for terms in (standardized, self.plain)]
 
@@ -105,6 +107,9 @@ def input_gradient(
     """
     values, offset, factor, _, _, inverse_deviation = moments
     count = term_count(values.shape, axes)
+    if centred and count == 1:
+        # A lone element standardizes to 0 whatever it is. The sums below would leave their rounding.
+        return np.zeros_like(values) if d_mean is None else d_mean.astype(values.dtype)
     if sums is not None:
         dx = stretch(np.multiply, dy, scale * inverse_deviation)
         total, along = (wide_sum(partial * scale, axes) for partial in sums)
@@ -126,9 +131,11 @@ def input_gradient(
 def scale_gradient(moments: Moments, dy: Array, shape: Shape) -> Array:
     """The gradient of a scale of this shape."""
     values, offset, factor = moments[:3]
+    if not values.size:
+        return np.zeros(shape)
     width = math.prod(shape)
     by_rows = factor.size * width == values.size and not any(size > 1 for size in factor.shape[-len(shape) :])
-    if by_rows and width >= _ROWS_AT_ONCE and values.size:
+    if by_rows and width >= _ROWS_AT_ONCE:
         rows = (array.reshape(len(factor.flat), -1) for array in (values, dy, factor, offset * factor))
         return _weighted_columns(*rows).reshape(shape)
     return wide_sum(normalized(moments), broadcast_axes(shape, values.shape), dy).reshape(shape)

@@ -36,7 +36,7 @@ def _options(attribute: str, upstream: str | None = None, gradient_of: str | Non
         )
 
     count = 2 if upstream else 1
-    common = {"shape": shape, "flops": 4, "work": lambda x, *_: 2048 * x.size, "scratch": scratch}
+    common = {"shape": shape, "flops": 4, "work": lambda x, *_: 4096 * x.size, "scratch": scratch}
     if gradient_of:
         return {**common, "gradient_of": gradient_of}
     return {

@@ -26,7 +26,7 @@ def _samples(draw: Draw) -> Sample:
 _COMMON: dict[str, Any] = {
     "shape": _shape,
     "flops": 3,
-    "work": lambda x, *_: 1024 * x.size,
+    "work": lambda x, *_: 4096 * x.size,
     "scratch": lambda x, *_, axis: 6 * x.nbytes + 64 * x.size // max(x.shape[axis], 1),
 }
 
@@ -61,8 +61,10 @@ def lp_normalization_gradient(x: Array, dy: Array, *, axis: int = -1, p: Literal
     axes = (axis % x.ndim,)
     values, norm, unit = measure(x, axes, p)
     norm[norm == 0] = np.inf
-    along = (wide_sum(values, axes, dy) / norm**p).astype(x.dtype)
-    dx: Array = (values if p == 2 else np.sign(values)) * along
+    y = stretch(np.divide, values, norm)
+    along = wide_sum(y, axes, dy)
+    dx = y if p == 2 else np.sign(values)
+    stretch(np.multiply, dx, along, dx)
     np.subtract(dy, dx, out=dx)
     stretch(np.divide, dx, norm, dx)
     if isinstance(unit, np.ndarray):

@@ -59,7 +59,7 @@ def reduction(
     reads: str,
     types: Collection[DType] = SUMMABLE,
     flops: int = 1,
-    work: int = 512,
+    work: int = 1024,
     scratch: int = 6,
     domain: Interval = (-2.0, 2.0),
 ) -> Callable[[Reducer], Reducer]:
@@ -118,7 +118,7 @@ def _checked_gradient(shape: Shape, axes: Ints, keepdims: bool, *reduced: Spec) 
     return shape
 
 
-def reduction_gradient(name: str, *, reads: str, work: int = 512, scratch: int = 6) -> Callable[[Kernel], Kernel]:
+def reduction_gradient(name: str, *, reads: str, work: int = 1024, scratch: int = 6) -> Callable[[Kernel], Kernel]:
     """Declare the gradient of a Reduce op over a function of X (or else its shape), any Y, dY and the axes.
 
     Y and dY reach the function with the reduced axes kept.

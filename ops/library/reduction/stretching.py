@@ -40,7 +40,12 @@ def stretch(combine: np.ufunc, x: Array, operand: Array, out: Array | None = Non
     operand = operand.astype(x.dtype, copy=False)
     out = np.empty_like(x) if out is None else out
     order, run, repeats = _layout(x.shape, out.strides, operand.shape) if x.size >= _LARGE else ([], 0, False)
-    if repeats and run < _TILE // 2 and x.strides == out.strides and out.transpose(order).flags.c_contiguous:
+    if (
+        repeats
+        and run < _TILE // 2
+        and x.transpose(order).flags.c_contiguous
+        and out.transpose(order).flags.c_contiguous
+    ):
         row = operand.reshape((1,) * (x.ndim - operand.ndim) + operand.shape).transpose(order).reshape(1, run)
         _in_tiles(combine, x.ravel("K"), row.repeat(_TILE // run + 1, 0).ravel(), out.ravel("K"))
     elif run >= _LONG_RUN:

@@ -11,7 +11,7 @@ from ops.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean,
 from opserve.dtypes import FLOATS, UNSIGNED
 
 
-@reduction("ReduceSum", reads="", work=128, scratch=3)
+@reduction("ReduceSum", reads="", work=512, scratch=3)
 def reduce_sum(x: Array, axes: Axes) -> Array:
     """The sum along axes, which stays accurate however long they are."""
     return accurate_sum(x, axes)
@@ -72,7 +72,7 @@ def reduce_l1_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     return stretch(np.multiply, dx, dy, dx)
 
 
-@reduction("ReduceL2", reads="X", flops=2, scratch=8)
+@reduction("ReduceL2", reads="X", flops=2, work=4096, scratch=8)
 def reduce_l2(x: Array, axes: Axes) -> Array:
     """The Euclidean norm along axes.
 
@@ -82,7 +82,7 @@ def reduce_l2(x: Array, axes: Axes) -> Array:
     return norm * unit if x.dtype in FLOATS else norm.astype(np.uint64)
 
 
-@reduction_gradient("ReduceL2", reads="X")
+@reduction_gradient("ReduceL2", reads="X", work=4096)
 def reduce_l2_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY · X / ‖X‖, and 0 where the norm is."""
     values, norm, _ = measure(x, axes, 2)
@@ -114,13 +114,13 @@ def reduce_log_sum_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     return np.broadcast_to((dy / total / unit).astype(x.dtype), x.shape)
 
 
-@reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=2048)
+@reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=4096)
 def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     """log Σ exp x along axes, which overflows only where the result does."""
     return log_sum_exp(x, axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
 
 
-@reduction_gradient("ReduceLogSumExp", reads="X", work=2048)
+@reduction_gradient("ReduceLogSumExp", reads="X", work=4096)
 def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the softmax of X over the reduced axes."""
     dx = softmax_over(x, axes)

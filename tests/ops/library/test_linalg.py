@@ -73,6 +73,11 @@ def test_fc_costs_are_those_of_caffe2():
     assert call("FCGradient", (4, 8), (5, 8), (4, 5), output_count=3).flops == 660
 
 
+def test_det_is_exact_where_the_pivots_are_and_does_not_overflow_early():
+    assert run("Det", [np.diag([2.0, 4.0]), np.diag([2.0**500, -3.0])])[0].tolist() == [8, -3 * 2.0**500]
+    assert_allclose(run("Det", np.diag([1e200, 1e200, 1e-200, 1e-200]))[0], 1, 1e-12)
+
+
 def test_det_gradient_of_singular_matrices():
     x = np.array([np.arange(1.0, 10).reshape(3, 3), np.ones((3, 3)), np.diag([2.0, 0, 3]), np.diag([2.0, 5, 3])])
     cofactors = [[[-3, 6, -3], [6, -12, 6], [-3, 6, -3]], np.zeros((3, 3)), np.diag([0, 6, 0]), np.diag([15, 6, 10])]

@@ -32,6 +32,11 @@ def test_an_ignored_sample_may_hold_anything(name, reduction):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+def test_an_empty_batch_costs_nothing_however_wide(name):
+    assert run(name, np.zeros((0, 2, 2**40)), np.zeros((0, 2**40), int), reduction="sum")[0] == 0
+
+
+@pytest.mark.parametrize("name", LOSSES)
 def test_the_mean_of_no_samples_is_nan_with_no_gradient(name):
     result = gradient(name, [[1.0, 2.0]], [1], ignore_index=1)
     assert np.isnan(*result.outputs.values())
