@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -107,12 +108,13 @@ def _check_out_is_filled(op: Op) -> None:
     example = example_of(op)
     call = Call(op, example.inputs, op.read_attrs(example.attrs))
     dtype, shape = call.outputs[0]
-    blocks = [None if x is None else np.broadcast_to(x, shape).flatten() for x in call.inputs]  # type: ignore[arg-type]
+    inputs: tuple[Any, ...] = call.inputs
+    blocks = [None if x is None else np.broadcast_to(x, shape).flatten() for x in inputs]
     zeros, ones = np.zeros(shape, dtype).ravel(), np.ones(shape, dtype).ravel()
     try:
         with np.errstate(all="ignore"):
             for out in (zeros, ones):
-                call.block_kernel()(*blocks, out=out)
+                call.block_kernel(*blocks, out=out)
     except Exception:
         if "out" in inspect.signature(op.kernel).parameters:
             return  # A kernel that raises fails only the requests that call it.
