@@ -133,11 +133,18 @@ def _limit(connection: socket.socket, seconds: float | None) -> None:
 
 
 async def _connect(loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
-    """A bare socket, made by the loop, which tries each of the host's addresses and turns off Nagle's delay."""
-    transport, _ = await loop.create_connection(asyncio.Protocol, host, port)
-    try:
-        connection: socket.socket = transport.get_extra_info("socket").dup()
-    finally:
-        transport.close()
-    connection.setblocking(False)
-    return connection
+    """What `socket.create_connection` does: the first of the host's addresses that answers."""
+    failure = OSError("The host has no address")
+    for family, kind, protocol, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        with contextlib.ExitStack() as unless_connected:
+            try:
+                connection = unless_connected.enter_context(socket.socket(family, kind, protocol))
+                connection.setblocking(False)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await loop.sock_connect(connection, address)
+            except OSError as error:
+                failure = error
+                continue
+            unless_connected.pop_all()
+            return connection
+    raise failure

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+import uvloop
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opserve
@@ -179,7 +180,7 @@ def test_the_async_client(server, transport):
     large = np.random.default_rng(0).random(1 << 20)
 
     async def main():
-        async with AsyncClient(server.url, transport=transport()) as client:
+        async with AsyncClient(f"localhost:{server.port}", transport=transport()) as client:
             assert await asyncio.gather(*map(client.op("Neg"), range(100))) == [-k for k in range(100)]
             result = await client.op("Mul").gradient(large, 2, wrt="A")
             assert_array_equal(result.outputs["C"], 2 * large)
@@ -190,6 +191,7 @@ def test_the_async_client(server, transport):
                 await client.op("Nothing").describe()
 
     asyncio.run(main())
+    uvloop.run(main())
 
 
 def test_it_loads_lazily_and_alone_and_survives_a_fork(server):
