@@ -10,10 +10,13 @@ from ops.graph.fusion import chain_of, grouped, takeovers_of
 from ops.graph.graph import Origin
 from ops.graph.lifetimes import Lifetimes
 from ops.graph.trace import Step
-from ops.spec import Spec
+from ops.spec import Shape, Spec
 from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]
+
+# Nearly all the time of these ops goes into finding a shape, which the plan knows.
+_RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 
 
 class Optimisations(NamedTuple):
@@ -73,7 +76,8 @@ class Program:
                 reads, origin = sources, Origin()
                 scratch.append(chain.scratch_bytes(len(sources)))
             else:
-                run = overwriting = call.array_kernel
+                reshapes = optimisations.fold and call.op.name in _RESHAPES
+                run = overwriting = _reshaping(call.outputs[0].shape) if reshapes else call.array_kernel
                 scratch.append(call.scratch)
             frees = {value for value in (*reads, *writes) if value is not None and last_use.get(value, time) == time}
             self._instructions.append(Instruction(run, overwriting, reads, writes, tuple(frees), origin))
@@ -97,6 +101,10 @@ class Program:
             for value in frees:
                 del values[value]
         return [*map(fetch, self._results)]
+
+
+def _reshaping(shape: Shape) -> Run:
+    return lambda arrays: [arrays[0].reshape(shape)]
 
 
 def _sealed(constant: Array) -> Array:
