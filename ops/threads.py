@@ -13,8 +13,16 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _start_pool() -> None:
+    global _helpers
+    _helpers = ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "opserve-blocks")
+
+
 _count = usable_cpus()
-_helpers = ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "opserve-blocks")
+_helpers: ThreadPoolExecutor
+_start_pool()
+# A forked worker has none of its parent's threads, but the parent's pool would still count on them.
+os.register_at_fork(after_in_child=_start_pool)
 
 
 def thread_count() -> int:

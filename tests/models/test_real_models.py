@@ -3,13 +3,23 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 
 from ops.graph.onnx import load_model
 from ops.local import Function
+from tests.ops.graph.building import by_onnxruntime
 
 pytestmark = pytest.mark.models
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Two pools of spinning threads, BLAS's and PyTorch's, slow each other many times over on a small machine."""
+    from bench.inprocess import threads
+
+    with threads(1):
+        yield
 
 
 def assert_close(actual, expected, tolerance=2e-5):
@@ -31,9 +41,9 @@ def sentences(batch, tokens):
 
 
 def test_published_minilm_agrees_with_onnxruntime(published_minilm):
-    function, session = Function(load_model(published_minilm)), onnxruntime.InferenceSession(published_minilm)
+    function, proto = Function(load_model(published_minilm)), onnx.load(published_minilm)
     for inputs in (sentences(1, 1), sentences(1, 16), sentences(3, 200)):
-        assert_close(function.run(inputs)["last_hidden_state"], session.run(None, inputs)[0])
+        assert_close(function.run(inputs)["last_hidden_state"], by_onnxruntime(proto, inputs)[0])
 
 
 def test_published_minilm_has_gradients_of_its_embeddings(published_minilm):

@@ -1,9 +1,12 @@
 """How a graph runs: fusion, buffer reuse, memory, the cache of plans, threads and stopping."""
 
 import gc
+import subprocess
+import sys
 import time
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,6 +206,25 @@ def test_threads_give_the_same_result(shape, monkeypatch):
     monkeypatch.setattr(threads, "_count", 3)
     for shared, expected in zip(function.gradient(inputs), alone, strict=True):
         np.testing.assert_equal(shared, expected)
+
+
+FORKING = """
+import os, threading
+from ops.threads import share
+
+def meet():
+    barrier = threading.Barrier(2, timeout=20)
+    share(lambda _: barrier.wait(), [], 2)
+
+meet()
+if child := os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+meet()
+"""
+
+
+def test_a_forked_worker_has_threads_of_its_own():
+    subprocess.run([sys.executable, "-c", FORKING], check=True, cwd=Path(threads.__file__).parents[1])
 
 
 @pytest.fixture
