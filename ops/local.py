@@ -41,7 +41,7 @@ class Function:
         return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results[count:])))  # noqa: B905
 
     def run(self, inputs: Sequence[Array | None] | Mapping[str, Array], overwrite: bool = False) -> dict[str, Array]:
-        """The outputs, which may be views of the inputs. Only with `overwrite` may the inputs' memory be reused."""
+        """The outputs, which may be views of the inputs. `overwrite` gives up the inputs, which must not overlap."""
         return self._answer(Question(), self._named(inputs), {}, overwrite).outputs
 
     def gradient(

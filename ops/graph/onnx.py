@@ -11,8 +11,9 @@ from ops.graph.graph import Graph, build_graph
 from ops.graph.model import Model, ModelError
 from ops.graph.onnx_nodes import add_nodes, opsets_of
 from ops.graph.onnx_opsets import NEWEST_OPSET, NodeList
-from ops.graph.onnx_tensors import array_of, declared_of
+from ops.graph.onnx_tensors import array_of, declared_of, dtype_of
 from ops.graph.weights import as_weight, folded, with_widened
+from opserve.dtypes import BY_ONNX_NUMBER
 
 
 def load_model(path: Path, expose_internals: bool = False) -> Graph:
@@ -53,7 +54,7 @@ def _load(name: str, version: str, path: Path, expose_internals: bool) -> Model:
         graph = graph_of_model(model, path.parent, expose_internals)
     except DecodeError:
         raise ModelError(f"Cannot load {path}. It is not an ONNX file.") from None
-    except (ModelError, OpError, OSError, ValueError, onnx.checker.ValidationError) as error:
+    except (ModelError, OpError, OSError, ValueError, IndexError, MemoryError, onnx.checker.ValidationError) as error:
         raise ModelError(f"Cannot load {path}. {error}") from None
     return Model(name, version, graph, opsets_of(model).get("", NEWEST_OPSET), model.doc_string)
 
@@ -63,13 +64,18 @@ def graph_of_model(model: onnx.ModelProto, folder: Path, expose_internals: bool 
     source = model.graph
     if not source.output:
         raise ModelError("It has no outputs.")
-    weights = {tensor.name: array_of(tensor, folder) for tensor in source.initializer}
+    weights = {
+        tensor.name: array_of(tensor, folder) for tensor in source.initializer if tensor.data_type in BY_ONNX_NUMBER
+    }
     weights |= {tensor.values.name: array_of(tensor, folder) for tensor in source.sparse_initializer}
     inputs = {value.name: value.type for value in source.input if value.name not in weights}
     outputs = {value.name: value.type for value in source.output}
     inner = [*weights, *(name for node in source.node for name in node.output if name)]
     target = NodeList(weights, {*inputs, *inner})
     add_nodes(model, folder, target, name_nodes=expose_internals)
+    # A weight of a type that we lack is refused only now, since the ops that we lack say more about such a model.
+    for tensor in source.initializer:
+        dtype_of(tensor.data_type, f"The weight {quoted(tensor.name)}")
     declared = {name: declared_of(name, type_) for name, type_ in (outputs | inputs).items()}
 
     stored = {name: as_weight(array) for name, array in target.weights.items()}

@@ -149,9 +149,10 @@ class Translation:
             raise ModelError(f"{origin.label} has more inputs or outputs than {quoted(call.op_type)} takes.")
         self._expanding.append(key)
         inner = {**opsets, **opsets_of(function)}
-        lacking = [self.add(node, inner, origin) for node in self._bound(call, function, defaults)]
-        self._expanding.pop()
-        return set().union(*lacking)
+        try:
+            return set().union(*[self.add(node, inner, origin) for node in self._bound(call, function, defaults)])
+        finally:
+            self._expanding.pop()
 
     def _bound(
         self, call: NodeProto, function: FunctionProto, defaults: Iterable[onnx.AttributeProto]
@@ -184,8 +185,14 @@ def add_nodes(model: onnx.ModelProto, folder: Path, target: NodeList, name_nodes
         raise ModelError(f"It has opset {opsets['']}, and opserve reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}.")
     translation = Translation(model, folder, target)
     lacking: set[str] = set()
+    faults = []
     for index, node in enumerate(model.graph.node):
         name = f", {quoted(node.name)}" if name_nodes and node.name else ""
-        lacking |= translation.add(node, opsets, Origin(f"Node {index} ({node.op_type}{name})"))
+        try:
+            lacking |= translation.add(node, opsets, Origin(f"Node {index} ({node.op_type}{name})"))
+        except ModelError as fault:
+            faults.append(fault)
     if lacking:
         raise ModelError(f"It needs ops that opserve lacks: {', '.join(sorted(lacking))}.")
+    if faults:
+        raise faults[0]

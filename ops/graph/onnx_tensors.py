@@ -13,7 +13,7 @@ from ops.graph.weights import as_weight
 from opserve.dtypes import BY_ONNX_NUMBER, Array, DType
 
 
-def _dtype(number: int, what: str) -> DType:
+def dtype_of(number: int, what: str) -> DType:
     if number not in BY_ONNX_NUMBER:
         raise ModelError(f"{what} has the type {onnx.TensorProto.DataType.Name(number)}, which opserve lacks.")
     return BY_ONNX_NUMBER[number]
@@ -22,7 +22,7 @@ def _dtype(number: int, what: str) -> DType:
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path) -> Array:
     """The tensor's data. onnx refuses an external file that is a link or lies outside `folder`."""
     if isinstance(tensor, onnx.TensorProto):
-        _dtype(tensor.data_type, f"The tensor {quoted(tensor.name)}")
+        dtype_of(tensor.data_type, f"The tensor {quoted(tensor.name)}")
         return as_weight(onnx.numpy_helper.to_array(tensor, str(folder)))
     values, indices = array_of(tensor.values, folder), array_of(tensor.indices, folder)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
@@ -38,7 +38,7 @@ def declared_of(name: str, type_: onnx.TypeProto) -> Declared:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     )
-    return Declared(_dtype(tensor.elem_type, quoted(name)), shape if tensor.HasField("shape") else None)
+    return Declared(dtype_of(tensor.elem_type, quoted(name)), shape if tensor.HasField("shape") else None)
 
 
 def attribute_of(attribute: onnx.AttributeProto, folder: Path) -> Any:

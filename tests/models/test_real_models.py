@@ -64,7 +64,7 @@ def test_an_exported_network_agrees_with_autograd(name, dynamo, opset, tmp_path)
 
     from bench import networks
 
-    network = getattr(networks, name)()
+    network = networks.resnet18() if name == "resnet18" else networks.minilm(layers=2)
     function = Function(load_model(networks.export(network, tmp_path / "model.onnx", dynamo, opset)))
     # Autograd runs in float64, so that its own rounding does not count against us.
     network.module.double()

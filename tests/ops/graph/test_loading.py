@@ -73,8 +73,9 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
         node("F", "d", "e", domain="local"),
         node("Bernoulli", "x", "f"),
         node("Sqr", "e", "y"),
+        node("Constant", "", "text", value=onnx.numpy_helper.from_array(np.array(["text"], object))),
     ]
-    message = refusal(model(nodes, ["x"], ["y"], functions=[function]), tmp_path)
+    message = refusal(model(nodes, ["x"], ["y"], {"w": np.complex64(1)}, functions=[function]), tmp_path)
     assert message.endswith("lacks: Bernoulli, GRU, If, LSTM, Sqr, Unique, com.example.Relu.")
 
 
@@ -92,6 +93,7 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
         (model([node("Relu", "x", "y")], [value("x", np.complex64)], ["y"]), "'x' has the type COMPLEX64"),
         (model([], [helper.make_tensor_sequence_value_info("x", 1, None)], ["x"]), "not declared as a tensor"),
         (model([node("Add", "a b", "y")], [], ["y"], {"a": X, "b": X[:2]}), "cannot broadcast"),
+        (model([node("Add", "x w", "y")], ["x"], ["y"], {"w": np.complex64(1)}), "'w' has the type COMPLEX64"),
         (onnx.ModelProto(), "no outputs"),
     ],
     ids=lambda part: part if isinstance(part, str) else "",
