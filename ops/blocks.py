@@ -175,6 +175,3 @@ def cuts(shape: Shape, block: int) -> list[tuple[Any, ...]]:
     step = block // inner
     slices = [slice(start, start + step) for start in range(0, shape[axis], step)]
     return list(itertools.product(*map(range, shape[:axis]), slices))
-
-
-_cuts = cuts

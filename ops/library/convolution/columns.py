@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ops import Array, Shape, checkpoint
-from ops.blocks import _cuts as cuts
+from ops.blocks import cuts
 from ops.library.convolution.window import Axes, Index, allocate, overlap, window_counts, window_view
 from opserve.dtypes import FLOAT64
 

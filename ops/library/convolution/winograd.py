@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, checkpoint
-from ops.blocks import _cuts as cuts
+from ops.blocks import cuts
 from ops.library.convolution.window import Axes, window_counts
 from opserve.dtypes import FLOAT32
 
