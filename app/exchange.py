@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from app.jobs import Job, Verb
 from app.parsing import BYTES_PER_ITEM, UNCOUNTED_BYTES, Body, Claim
-from app.reply import Reply
+from app.reply import SLICE, Reply
 from app.settings import Settings
 from ops.graph.model import Model
 from ops.graph.plan import Plan
@@ -48,8 +48,6 @@ class Endpoint:
     """Its label in the metrics: "op:NAME", "model:NAME" or "graph"."""
     verb: Verb
     read: Callable[[Headers, Body, Claim], tuple[Job, Writer]]
-    is_binary: Callable[[Headers], bool]
-    """Whether `read` takes the body as a writable memoryview rather than bytes. It may refuse the media type."""
     headers: tuple[bytes, ...]
     """Every header that `read` looks at."""
     inline_bytes: int = UNCOUNTED_BYTES
@@ -67,8 +65,8 @@ def bytes_size(results: Sequence[Spec], as_base64: bool) -> ReplySize:
     total = 256 * len(results)
     for dtype, shape in results:
         total += math.prod(shape) * dtype.itemsize
-    # A result that is a strided view is copied before it is sent.
-    return ReplySize(total * 4 // 3, total * 7 // 3) if as_base64 else ReplySize(total, total)
+    # A result that is a strided view is copied before it is sent. Base64 is made a slice or two at a time.
+    return ReplySize(total * 4 // 3, total + min(total * 4 // 3, 2 * SLICE)) if as_base64 else ReplySize(total, total)
 
 
 def lists_size(results: Sequence[Spec]) -> ReplySize:

@@ -56,9 +56,10 @@ _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
 _TEXT_OR_ODD_NUMBER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)|(?<![eE])-0(?![.0-9eE])', re.DOTALL)
 
 
-def parse_json(body: bytes, max_items: int, claim: Claim) -> Any:
-    body = body.removeprefix(codecs.BOM_UTF8)
-    text, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else (body, {})
+def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
+    if body[:3] == codecs.BOM_UTF8:
+        body = memoryview(body)[3:]
+    text, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else (bytes(body), {})
     if len(body) > min(UNCOUNTED_BYTES, max_items):
         _account(_count_json_items(text, max_items), len(body) + 4 * len(text), max_items, claim)
     # Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0.
@@ -67,11 +68,11 @@ def parse_json(body: bytes, max_items: int, claim: Claim) -> Any:
     try:
         message = _decode(_decode_json, text, "JSON")
     except HttpError as error:
-        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             error.detail = "The body is UTF-16. JSON must be UTF-8."
-        elif body[:1] >= b"\x80":
+        elif text[:1] >= b"\x80":
             error.detail = "The body is not UTF-8 JSON. If it is msgpack, send Content-Type: application/msgpack."
-        elif text is not body:
+        elif len(text) != len(body):
             error.detail = re.sub(r" \(byte \d+\)", "", error.detail)  # The offset would count the rewritten text.
         raise
     if lifted:
@@ -84,25 +85,37 @@ def _has_token(text: bytes, token: bytes) -> bool:
     return token[0] in text and token in text
 
 
-def _lift_base64(body: bytes) -> tuple[bytes, dict[str, Base64]]:
+def _next_quote_or_escape(view: memoryview, position: int) -> int:
+    """Or the length, if there is none. A memoryview cannot search, so this copies windows that stay in cache."""
+    size = 64
+    while window := bytes(view[position : position + size]):
+        if found := [offset for offset in (window.find(b'"'), window.find(b"\\")) if offset >= 0]:
+            return position + min(found)
+        position, size = position + len(window), min(32 * size, 1 << 16)
+    return len(view)
+
+
+def _lift_base64(body: Body) -> tuple[bytes, dict[str, Base64]]:
     """The body with each long `data` string swapped for a mark, and what the marks stand for."""
-    pieces: list[bytes] = []
+    view = memoryview(body)
+    pieces: list[Body] = []
     lifted: dict[str, Base64] = {}
     copied = position = 0
-    for _ in range(10_000):
-        if (position := body.find(b'"', position)) < 0:
+    # Past this many quotes the body is a graph, whose text is better left to the parser.
+    for _ in range(2000):
+        if (position := _next_quote_or_escape(view, position)) == len(view):
             break
-        if (match := _DATA_TEXT.match(body, position)) is None:
+        if (match := _DATA_TEXT.match(view, position)) is None:
             position += 1
             continue
-        start, end = match.end(), body.find(b'"', match.end())
-        position = max(start, end + 1)
-        if end - start > LIFTED_BYTES and body.find(b"\\", start, end) < 0:
+        start = match.end()
+        position = _next_quote_or_escape(view, start)
+        if position - start > LIFTED_BYTES and bytes(view[position : position + 1]) == b'"':
             mark = f"{_MARK}{len(lifted)}"
-            lifted[mark] = Base64(memoryview(body)[start:end])
-            pieces += (body[copied:start], mark.encode())
-            copied = end
-    return b"".join([*pieces, body[copied:]]) if lifted else body, lifted
+            lifted[mark] = Base64(view[start:position])
+            pieces += (view[copied:start], mark.encode())
+            copied = position
+    return b"".join([*pieces, view[copied:]]) if lifted else bytes(body), lifted
 
 
 def _restore(message: Any, lifted: dict[str, Base64]) -> None:

@@ -1,8 +1,8 @@
 """Messages to JSON or msgpack. Tensor data is spliced in afterwards, so large arrays are never copied by an encoder."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from opserve.dtypes import FLOAT64, FLOATS, Array
 from opserve.numbers import nested_lists
 
 Chunks = list[bytes | memoryview]
+Piece = TypeVar("Piece")
 
 # Up to this size, copying is quicker than handling one more chunk.
 JOINED_BYTES = 16_384
@@ -37,14 +38,14 @@ class Form(NamedTuple):
     """What comes after each gap."""
     encode: Callable[[Array], bytes | memoryview]
 
+    def splice(self, data: Iterable[Piece]) -> list[bytes | Piece]:
+        pieces: list[bytes | Piece] = [self.first]
+        for pair in zip(data, self.following):  # noqa: B905
+            pieces += pair
+        return pieces
+
     def fill(self, arrays: Sequence[Array]) -> Chunks:
-        first, following, encode = self
-        chunks: Chunks = [first]
-        size = 0
-        for array, literal in zip(arrays, following):  # noqa: B905
-            chunks += (encode(array), literal)
-            size += array.nbytes
-        return [b"".join(chunks)] if size <= JOINED_BYTES else chunks
+        return self.splice(map(self.encode, arrays))
 
 
 def raw_bytes(array: Array) -> bytes | memoryview:

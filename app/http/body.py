@@ -38,15 +38,13 @@ def _buffer(length: int, reused: bool) -> memoryview:
     return spare[start : start + length].data
 
 
-async def read_body(
-    receive: Receive, headers: Headers, binary: bool, limit: int, admission: Admission, loan: Loan
-) -> Body:
-    """The body as bytes or, if it is `binary` and large, as a writable memoryview."""
+async def read_body(receive: Receive, headers: Headers, limit: int, admission: Admission, loan: Loan) -> Body:
+    """The body as bytes or, if it is large, as a writable memoryview."""
     declared = int(headers.get(b"content-length", 0))
     if declared > limit:
         raise _too_large(limit)
     # Joining chunks holds the body twice for a moment.
-    weight = 1 if binary and declared else 2
+    weight = 1 if declared else 2
     pool = admission.bodies
     if declared > FREE_BYTES:
         _check_fits(declared * weight, admission)

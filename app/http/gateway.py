@@ -65,8 +65,7 @@ class Gateway:
                 reply = None
                 if endpoint is not None:
                     label = (endpoint.target, endpoint.verb)
-                    binary = endpoint.is_binary(headers)
-                    body = await read_body(receive, headers, binary, self._settings.max_body, self.admission, loan)
+                    body = await read_body(receive, headers, self._settings.max_body, self.admission, loan)
                     received = len(body)
                     reply = self._scheduler.recall(endpoint, headers, body, loan)
                     reply = reply or await self._scheduler.answer(endpoint, headers, body, loan, receive)

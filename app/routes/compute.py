@@ -8,7 +8,7 @@ from app.errors import HttpError
 from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
 from app.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
 from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
-from app.reply import Reply
+from app.reply import SLICE, Base64Text, Reply
 from ops.errors import NotFoundError, quoted, suggestion
 from ops.graph.model import Model
 from ops.graph.plan import Plan
@@ -30,10 +30,6 @@ def _is_msgpack(content_type: bytes) -> bool:
         detail = f"The media type {name} is neither application/json nor application/msgpack."
         raise HttpError(415, "unsupported_media_type", detail)
     return media_type in MSGPACK_TYPES
-
-
-def _sends_msgpack(headers: Headers) -> bool:
-    return _is_msgpack(headers.get(b"content-type", b""))
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,8 +72,10 @@ class _Writer(NamedTuple):
     def prepare(self, job: Job, plan: Plan) -> Write:
         form_of, media_type = (msgpack_form, MSGPACK_TYPES[0]) if self.msgpack else (json_form, JSON_TYPES[0])
         gaps = [] if job.verb == "plan" else [Gap(spec.nbytes) for spec in plan.results]
-        fill, headers = form_of(answer_of(job, plan, gaps), self.as_lists).fill, [(b"content-type", media_type)]
-        return lambda results: Reply(headers, fill(results))
+        form, headers = form_of(answer_of(job, plan, gaps), self.as_lists), [(b"content-type", media_type)]
+        if not (self.msgpack or self.as_lists) and sum(gap.nbytes for gap in gaps) > SLICE:
+            return lambda results: Reply(headers, form.splice(map(Base64Text, results)))
+        return lambda results: Reply(headers, form.fill(results))
 
 
 _WRITERS = {(msgpack, as_lists): _Writer(msgpack, as_lists) for msgpack in (False, True) for as_lists in (False, True)}
@@ -89,14 +87,14 @@ def _endpoint(
     max_items = catalogue.settings.max_items
 
     def read(headers: Headers, body: Body, claim: Claim) -> tuple[Job, Writer]:
-        msgpack = _sends_msgpack(headers)
-        job = job_of(parse_msgpack(body, max_items, claim) if msgpack else parse_json(bytes(body), max_items, claim))
+        msgpack = _is_msgpack(headers.get(b"content-type", b""))
+        job = job_of((parse_msgpack if msgpack else parse_json)(body, max_items, claim))
         if b"accept" in headers:
             msgpack = _replies_in_msgpack(headers[b"accept"], msgpack)
         as_lists = job.encoding == "list" if job.encoding else not msgpack and not any(map(is_bytes, job.sent))
         return job, _WRITERS[msgpack, as_lists]
 
-    return Endpoint(target, verb, read, _sends_msgpack, (b"content-type", b"accept"), inline_bytes)
+    return Endpoint(target, verb, read, (b"content-type", b"accept"), inline_bytes)
 
 
 def find_model(catalogue: Catalogue, name: str) -> Model:

@@ -103,6 +103,15 @@ def test_large_bodies(http, form, size):
     assert msgspec.msgpack.decode(reply.content)["outputs"][0]["data"] == (a + b).tobytes()
 
 
+@pytest.mark.parametrize("size", [3 << 19, (3 << 19) + 1, 2_000_003])
+def test_a_long_reply_in_base64(http, size):
+    data = base64.b64encode(np.random.default_rng(size).bytes(size)).decode()
+    assert (
+        values(http.post("/v1/ops/Identity", json={"inputs": [{"dtype": "uint8", "shape": [size], "data": data}]}))
+        == data
+    )
+
+
 @pytest.mark.parametrize("encode", [msgspec.json.encode, msgspec.msgpack.encode])
 def test_large_tensor_attributes_are_told_apart(http, encode):
     for number in (1, 2):

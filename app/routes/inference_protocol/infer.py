@@ -177,7 +177,7 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
         detail = f"Inference-Header-Content-Length must be a length within the body's {len(body)} bytes."
         raise HttpError(400, "malformed_body", detail)
     length = len(body) if written is None else int(written)
-    request: InferenceRequest = validated(InferenceRequest, parse_json(bytes(body[:length]), max_items, claim))
+    request: InferenceRequest = validated(InferenceRequest, parse_json(body[:length], max_items, claim))
     tensors, parameters = _tensors(request["inputs"], memoryview(body)[length:]), request.get("parameters") or {}
     binary = parameters.get("binary_data_output") is True
     wanted = {
@@ -216,15 +216,11 @@ def _verb(served: Served) -> Verb:
     return "gradient" if served.gradient else "run"
 
 
-def _has_binary(headers: Headers) -> bool:
-    return HEADER_LENGTH in headers
-
-
 def _endpoint(catalogue: Catalogue, name: str, version: str | None = None) -> Endpoint:
     served = find_served(catalogue, name, version)
     label = f"{'model' if isinstance(served.target, Model) else 'op'}:{served.target.name}"
     read = functools.partial(_read, served, catalogue.settings.max_items)
-    return Endpoint(label, _verb(served), read, _has_binary, (HEADER_LENGTH, b"accept-encoding"))
+    return Endpoint(label, _verb(served), read, (HEADER_LENGTH, b"accept-encoding"))
 
 
 ROUTES = [Route("/v2/models/{name}/infer", _endpoint), Route("/v2/models/{name}/versions/{version}/infer", _endpoint)]
