@@ -60,11 +60,13 @@ def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
     if body[:3] == codecs.BOM_UTF8:
         body = memoryview(body)[3:]
     text, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else (bytes(body), {})
+    items = len(text)
     if len(body) > min(UNCOUNTED_BYTES, max_items):
-        _account(_count_json_items(text, max_items), len(body) + 4 * len(text), max_items, claim)
+        _account(items := _count_json_items(text, max_items), len(body) + 4 * len(text), max_items, claim)
     # Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0.
     if _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text):
-        text = _TEXT_OR_ODD_NUMBER.sub(lambda match: match[1] or (b'"%b"' % match[2] if match[2] else b"-0.0"), text)
+        # Valid JSON has at most a key and a value for each item. Any further matches would only take memory.
+        text = _TEXT_OR_ODD_NUMBER.sub(_as_json, text, 2 * items + 1)
     try:
         message = _decode(_decode_json, text, "JSON")
     except HttpError as error:
@@ -78,6 +80,10 @@ def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
     if lifted:
         _restore(message, lifted)
     return message
+
+
+def _as_json(match: re.Match[bytes]) -> bytes:
+    return match[1] or (b'"%b"' % match[2] if match[2] else b"-0.0")
 
 
 def _has_token(text: bytes, token: bytes) -> bool:
@@ -136,6 +142,8 @@ def _count_json_items(text: bytes, max_items: int) -> int:
     for start in range(0, len(text), window):
         part = np.frombuffer(text, np.uint8)[start : start + window]
         items += int(np.count_nonzero(part == ord(",")) + np.count_nonzero(part == ord("[")))
+        # An object with one member holds no comma, and takes as much memory as two items.
+        items += 2 * int(np.count_nonzero(part == ord("{")))
         if items > max_items:
             break
     return items

@@ -1,5 +1,6 @@
 """Reading a body into one buffer, charging its bytes as they arrive."""
 
+import io
 import mmap
 import zlib
 
@@ -16,7 +17,7 @@ from ops.errors import LimitError, quoted
 # A body that arrives in one piece up to this size is not charged: the transport holds as much for any connection.
 FREE_BYTES = 1 << 16
 _ALIGNMENT = 64
-_SHORT_CHUNK = 1024
+_JOINED_CHUNKS = 32
 
 
 def _too_large(limit: int, what: str = "The body") -> LimitError:
@@ -43,7 +44,7 @@ async def read_body(receive: Receive, headers: Headers, limit: int, admission: A
     declared = int(headers.get(b"content-length", 0))
     if declared > limit:
         raise _too_large(limit)
-    # Joining chunks holds the body twice for a moment.
+    # Joining or growing holds the body twice for a moment.
     weight = 1 if declared else 2
     pool = admission.bodies
     if declared > FREE_BYTES:
@@ -52,7 +53,7 @@ async def read_body(receive: Receive, headers: Headers, limit: int, admission: A
         pool.give(declared * weight)
 
     chunks: list[bytes] = []
-    buffer = None
+    buffer = spill = None
     received, more, reused = 0, True, False
     try:
         while more:
@@ -73,14 +74,19 @@ async def read_body(receive: Receive, headers: Headers, limit: int, admission: A
                 buffer = _buffer(declared, reused)
             if buffer is not None:
                 buffer[start:received] = chunk
-            elif chunks and len(chunks[-1]) < _SHORT_CHUNK:
-                chunks[-1] += chunk  # An object for each byte would take far more than is charged.
-            else:
-                chunks.append(chunk)
+                continue
+            chunks.append(chunk)
+            # One join of a long body would stall the event loop, and tiny chunks take more than they are charged.
+            if len(chunks) == _JOINED_CHUNKS or (spill and not more):
+                spill = spill or io.BytesIO()
+                spill.writelines(chunks)
+                chunks.clear()
     finally:
         if reused:
             admission.buffers.give(declared)
-    return b"".join(chunks) if buffer is None else buffer
+    if buffer is not None:
+        return buffer
+    return spill.getvalue() if spill else b"".join(chunks)
 
 
 def _check_fits(needed: int, admission: Admission) -> None:

@@ -4,16 +4,20 @@ import contextlib
 import gzip
 import select
 import socket
+import tracemalloc
 
 import msgspec
 import numpy as np
 import pytest
 
+from app.errors import HttpError
+from app.parsing import parse_json
 from tests.calling import (
     HOLDING_PLUGIN,
     MSGPACK,
     client_of,
     connected,
+    first_output,
     head,
     holding,
     metric,
@@ -94,6 +98,13 @@ def test_a_long_body_is_refused_before_it_is_sent(strict):
         assert_limit(reply_on(caller), "body_limit", "OPSERVE_MAX_BODY")
 
 
+def test_a_long_body_of_many_chunks_arrives_whole(http):
+    x = np.arange(5 * MIB, dtype=np.float32)
+    body = packed(x)
+    chunks = (body[start : start + 100_003] for start in range(0, len(body), 100_003))
+    assert np.array_equal(first_output(http.post("/v1/ops/Neg", content=chunks, headers=MSGPACK).content), -x)
+
+
 def test_a_long_chunked_body_is_refused(client):
     assert_limit(client.post("/v1/ops/Relu", content=iter([b" " * MIB] * 3)), "body_limit", "OPSERVE_MAX_BODY")
 
@@ -110,6 +121,25 @@ def test_too_many_items_are_refused(client, format, item):
     body = getattr(msgspec, format).encode({"inputs": [[item] * 250_000]})
     reply = client.post("/v1/ops/Relu", content=body, headers={"content-type": f"application/{format}"})
     assert_limit(reply, "item_limit", "OPSERVE_MAX_ITEMS")
+
+
+@pytest.mark.parametrize("format", ["json", "msgpack"])
+def test_objects_inside_objects_count_as_items(client, format):
+    body = getattr(msgspec, format).encode({"inputs": [{"a": {"a": {"a": {"a": {}}}}}] * 30_000})
+    reply = client.post("/v1/ops/Relu", content=body, headers={"content-type": f"application/{format}"})
+    assert_limit(reply, "item_limit", "OPSERVE_MAX_ITEMS")
+
+
+@pytest.mark.parametrize("token", [b'""', b"NaN", b"-0"])
+def test_tokens_without_commas_take_no_more_memory_than_was_claimed(token):
+    body, claims = b"NaN" + token * MIB, []
+    tracemalloc.start()
+    try:
+        with pytest.raises(HttpError, match="not valid JSON"):
+            parse_json(body, 2_000_000, claims.append)
+        assert tracemalloc.get_traced_memory()[1] < sum(claims)
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_empty_tensor_of_billions_of_lists_is_refused_as_lists_only(client):
