@@ -1,5 +1,6 @@
 """`python -m bench [PART …]` times opserve beside its peers, and writes the tables and the chart to build/bench."""
 
+import compileall
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -66,6 +67,8 @@ if __name__ == "__main__":
     chosen = sys.argv[2:] or PARTS
     if unknown := set(chosen) - set(PARTS):
         sys.exit(f"There is no part {unknown.pop()!r}. The parts are {', '.join(PARTS)}.")
+    for package in ("app", "ops", "opserve"):
+        compileall.compile_dir(package, quiet=1)  # As installing does, so that no start pays for it.
     OUTPUT.mkdir(parents=True, exist_ok=True)
     measured = []
     for part in chosen:
