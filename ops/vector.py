@@ -1,11 +1,13 @@
 """Stand-ins, for use on blocks, for the NumPy calls that miss its vector loops."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ops.blocks import THREADED_BLOCK, Chain, Link
+from ops.spec import Shape
 from opserve.dtypes import Array, DType
 
 _BITS = {size: np.dtype(f"int{8 * size}") for size in (1, 2, 4, 8)}
@@ -23,9 +25,14 @@ def _constant(value: float, dtype: DType) -> Array:
     return constant
 
 
+@functools.lru_cache(maxsize=64)
+def _shaped_constant(value: float, dtype: DType, shape: Shape) -> Array:
+    return _constant(value, dtype)[: math.prod(shape)].reshape(shape)
+
+
 def filled(value: float, like: Array) -> Array:
     """A read-only block of a fixed constant: `maximum` and `minimum` are several times slower against a scalar."""
-    return _constant(value, like.dtype)[: like.size].reshape(like.shape)
+    return _shaped_constant(value, like.dtype, like.shape)
 
 
 def keep(mask: Array, values: Array, out: Array) -> None:
@@ -47,7 +54,7 @@ def uniform(block: Array) -> bool:
 
 def patch(mask: Array, formula: Callable[..., Array], *blocks: Array, out: Array) -> None:
     """Replace `out` with a slower formula where `mask` holds, which should be seldom."""
-    if mask.any():
+    if np.count_nonzero(mask):
         out[mask] = formula(*[block[mask] for block in blocks])
 
 

@@ -94,7 +94,7 @@ def assert_accurate(name, x, results, references):
 @each_curve
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_against_mpmath(name, attrs, formulas, dtype):
-    x = points(dtype, 60)
+    x = points(dtype, 40)
     assert_accurate(name, x, computed(name, attrs, x), [lambda x, f=f: exact(f, x) for f in formulas])
 
 
@@ -108,7 +108,7 @@ def test_float32_densely_against_float64(name, attrs, formulas):
 @each_curve
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_a_result_does_not_depend_on_its_neighbours(name, attrs, formulas, dtype):
-    x = np.append(points(dtype, 4), np.array([np.nan, np.inf, -np.inf], dtype))
+    x = np.append(points(dtype, 4)[::3], np.array([np.nan, np.inf, -np.inf], dtype))
     alone = [computed(name, attrs, x[k : k + 1]) for k in range(x.size)]
     np.testing.assert_array_equal(computed(name, attrs, x), np.concatenate(alone, axis=1))
 

@@ -32,8 +32,7 @@ def elu(x: Array, *, out: Array, alpha: float = 1.0) -> None:
 def _exponential_where(mask: Array, exponent: Array, factor: float, dy: Array, out: Array) -> None:
     """factor · exp(exponent) · dy where `mask` holds, and dy elsewhere."""
     np.exp(exponent, out=out)
-    if factor != 1:
-        scaled(out, factor, out)
+    scaled(out, factor, out)
     out *= dy
     select(mask, out, dy, out)
 
@@ -44,7 +43,10 @@ def elu_bp(x: Array, dy: Array, *, out: Array, alpha: float = 1.0) -> None:
 
     alpha: The factor on the negative side.
     """
-    _exponential_where(x < 0, x, alpha, dy, out)
+    if alpha == 1:
+        celu_gradient(x, dy, out=out)
+    else:
+        _exponential_where(x < 0, x, alpha, dy, out)
 
 
 @pointwise("EluGradient(Y, dY) -> dX", validate=require_signs_kept, inplace=[(1, 0)], flops=3, domain={"Y": (-1, 2)})
@@ -131,6 +133,9 @@ def celu(x: Array, *, out: Array, alpha: float = 1.0) -> None:
 
     alpha: The scale of the negative side.
     """
+    if alpha == 1:
+        elu(x, out=out)
+        return
     zeros = filled(0, x)
     side = np.minimum(x, zeros)
     scaled(side, 1 / alpha, side)
@@ -148,5 +153,5 @@ def celu_gradient(x: Array, dy: Array, *, out: Array, alpha: float = 1.0) -> Non
     alpha: The scale of the negative side.
     """
     np.minimum(x, filled(0, x), out=out)
-    np.exp(scaled(out, 1 / alpha, out), out=out)
+    np.exp(out if alpha == 1 else scaled(out, 1 / alpha, out), out=out)
     out *= dy

@@ -153,7 +153,7 @@ def gelu_gradient(dy: Array, x: Array, *, out: Array, approximate: Literal["none
     approximate: The form of Gelu: "none" for the exact one, or "tanh".
     """
     if approximate == "tanh":
-        held = x.clip(-30, 10)
+        held = x.clip(-30, 7.5)  # Outside, the slope is 0 or 1 even in float64.
         np.square(held, out=out)
         t, growth = polynomial([_CUBIC, _LINEAR], out), polynomial([3 * _CUBIC, _LINEAR], out)
         t *= held

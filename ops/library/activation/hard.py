@@ -7,7 +7,7 @@ import numpy as np
 from ops import GO, Array, I, Node, Sample, Spec, pointwise, require
 from ops.library.activation.rectifier import exceeds
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import filled, keep, scaled, select
+from ops.vector import filled, keep, patch, scaled, select
 from opserve.dtypes import FLOATS, NUMBERS
 
 _PAST_THE_KINKS = (-4.0, 4.0)
@@ -35,7 +35,7 @@ def hard_sigmoid(x: Array, *, out: Array, alpha: float = 0.2, beta: float = 0.5)
     alpha: The slope of the line.
     beta: Its value at 0.
     """
-    scaled(x, alpha, out)
+    scaled(x if alpha else np.sign(x), alpha, out)  # A flat line stays flat at infinity.
     out += beta
     out.clip(0, 1, out=out)
 
@@ -116,10 +116,11 @@ def hard_swish(x: Array, *, out: Array) -> None:
 @pointwise("HardSwishGradient(X, dY) -> dX", inplace=[(1, 0)], flops=5, domain={"X": _PAST_THE_KINKS})
 def hard_swish_gradient(x: Array, dy: Array, *, out: Array) -> None:
     """0 where X ≤ −3, dY where X ≥ 3, and dY · (2X + 3) / 6 between."""
-    np.add(x, 1.5, out=out)
+    np.minimum(x, filled(3, x), out=out)
+    out += 1.5
     out *= 1 / 3
+    out -= np.multiply(x >= 3, x.dtype.type(0.5))
     out *= dy
-    select(x >= 3, dy, out, out)
     keep(~(x <= -3), out, out)
 
 
@@ -158,6 +159,10 @@ def shrink(x: Array, *, out: Array, bias: float = 0.0, lambd: float = 0.5) -> No
     bias: How far values move toward 0.
     lambd: The half-width of the band that gives 0.
     """
+    if x.dtype.kind == "f" and 0 < bias == lambd < 1e38:
+        np.subtract(x, x.clip(-lambd, lambd, out=out), out=out)
+        patch(np.isnan(x), np.zeros_like, x, out=out)
+        return
     below = _falls_below(x, -lambd)
     if bias:
         select(below, _shifted(x, bias), _shifted(x, -bias), out)

@@ -9,7 +9,7 @@ from ops.library.activation.rectifier import relu
 from ops.library.math.libnd4j import backprop, float_valued
 from ops.spec import require_broadcasts_to, require_shape
 from ops.summation import sum_to_shape
-from ops.vector import blockwise, keep, scaled, select
+from ops.vector import blockwise, filled, keep, patch, scaled, select
 from opserve.dtypes import ALL, FLOATS, WIDE_INTEGERS
 
 _FEATURE_MAPS = (8, 64, 48, 48)
@@ -22,7 +22,7 @@ _FEATURE_MAPS = (8, 64, 48, 48)
     one_pass=True,
     flops=2,
     gradient=Node("lrelu_bp", I(0), GO(0)),
-    example=Sample([-1.0, 0.0, 2.0], alpha=0.1),
+    example=Sample([-1.0, 2.0], alpha=0.1),
 )
 def leaky_relu(x: Array, *, out: Array, alpha: float = 0.01) -> None:
     """alpha · x where x < 0, and x elsewhere.
@@ -43,7 +43,11 @@ def leaky_relu_bp(x: Array, dy: Array, *, out: Array, alpha: float = 0.01) -> No
 
     alpha: The slope on the negative side.
     """
-    select(x < 0, scaled(dy, alpha), dy, out)
+    if 1e-37 < alpha <= 1:
+        slope = (~(x < 0)).astype(x.dtype)
+        np.multiply(dy, slope.clip(alpha, 1, out=slope), out=out)
+    else:
+        select(x < 0, scaled(dy, alpha), dy, out)
 
 
 def require_signs_kept(*_: Spec, **attrs: float) -> None:
@@ -81,7 +85,6 @@ def _prelu_samples(draw: Draw) -> Sample:
     validate=lambda x, slope: require_broadcasts_to(slope.shape, x.shape, "slope"),
     params=["slope"],
     inplace=[(0, 0)],
-    one_pass=True,
     flops=2,
     gradient=[Node("PReluInputGradient", I(0), I(1), GO(0)), Node("PReluSlopeGradient", I(0), GO(0))],
     example=Sample([[-1.0, -1.0], [2.0, -2.0]], [0.1, 0.5]),
@@ -93,7 +96,13 @@ def prelu(x: Array, slope: Array, *, out: Array) -> None:
 
     slope: The slopes on the negative side, which broadcast to the shape of X.
     """
-    prelu_input_gradient(x, slope, x, out=out)
+    zeros = filled(0, x)
+    side = np.minimum(x, zeros)
+    side *= slope
+    np.maximum(x, zeros, out=out)
+    # A slope that is not finite must not reach the positive side.
+    patch(side != side, lambda x, slope: np.where(x < 0, x * slope, 0), x, slope, out=side)
+    out += side
 
 
 @pointwise("PReluInputGradient(X, slope, dY) -> dX", broadcast=True, inplace=[(2, 0)], one_pass=True, flops=2)

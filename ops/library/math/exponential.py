@@ -1,10 +1,12 @@
 """Exponentials and logarithms."""
 
+import math
+
 import numpy as np
 
 from ops import GO, Array, I, Node, O, Spec, pointwise, require
 from ops.library.math import elementary
-from ops.vector import flip_sign, keep, patch
+from ops.vector import keep
 
 
 @pointwise(
@@ -91,16 +93,13 @@ def logit(x: Array, *, out: Array, eps: float = 1e-6) -> None:
 
     eps: How far p is kept from 0 and 1.
     """
-    # The distance to the nearer end is exact, where 1 − eps would lose most digits of eps.
-    margin = np.subtract(1, x)
-    np.minimum(margin, x, out=margin)
-    margin.clip(eps, 1, out=margin)
-    excess_odds = margin * -2
-    excess_odds += 1
-    excess_odds /= margin
-    elementary.log1p(excess_odds, out)
-    patch(excess_odds == np.inf, lambda tiny: -np.log(tiny), margin, out=out)
-    flip_sign(np.subtract(x, 0.5, out=margin), out)
+    x.clip(0, 1, out=out)
+    out /= 1 - out
+    np.log(out, out=out)
+    # Clipping the result is the same as clipping p, where 1 − eps would lose most digits of eps.
+    if eps:
+        limit = math.log1p(-eps) - math.log(eps)
+        out.clip(-limit, limit, out=out)
 
 
 @pointwise("LogitGradient(X, dY) -> dX", validate=_check_margin, flops=3, domain={"X": (0.02, 0.98)})
