@@ -75,7 +75,14 @@ def beside_bell(function):
 # Name: the formula, R, the weight that turns R's error into the formula's relative one, the range's end, the degrees.
 FITS = {
     "SINH": ("sinh x = x + x³ R(x²)", lambda z: (sinh_ratio(z) - 1) / z, lambda z: z / sinh_ratio(z), 16, (5, 0)),
-    "ATAN": ("atan x = x + x³ R(x²)", lambda z: (atan_ratio(z) - 1) / z, lambda z: z / atan_ratio(z), 1, (2, 2)),
+    # The extra weight at 1 makes the right angle come out correctly rounded.
+    "ATAN": (
+        "atan x = x + x³ R(x²)",
+        lambda z: (atan_ratio(z) - 1) / z,
+        lambda z: z / atan_ratio(z) * (1 + 9 * z**200),
+        1,
+        (2, 2),
+    ),
     "ERF": (
         "erf x = x / √(x² + 1 / R(x²)⁴)",
         lambda z: (erf_ratio(z) - z) ** -0.25,

@@ -100,17 +100,17 @@ def mish_gradient(x: Array, y: Array, dy: Array, *, out: Array) -> None:
 
     Y: The value of Mish. It is not used, since X gives the more accurate result.
     """
-    # With e = eˣ and d = e (e + 2) + 2, the derivative is e (e + 2 + 4x (e + 1) / d) / d.
+    # With e = eˣ and d = e (e + 2) + 2, the derivative is (e + 2 (x + 1 − x e² / d)) e / d.
     np.minimum(x, filled(SATURATION, x), out=out)
     e = np.exp(out)
-    term = e + 1
-    out *= term
-    term += 1
-    divisor = term * e
-    divisor += 2
-    out /= divisor
-    out *= 4
-    out += term
+    divisor = polynomial([1, 2, 2], e)
+    term = np.square(e)
+    term /= divisor
+    term *= out
+    out += 1
+    out -= term
+    out *= 2
+    out += e
     out *= e
     out /= divisor
     patch(x < _UNDERFLOW[x.itemsize], lambda x: _times_exp(x + 1, x), x, out=out)
@@ -164,8 +164,9 @@ def gelu_gradient(dy: Array, x: Array, *, out: Array, approximate: Literal["none
         size, bell = _size_and_bell(x)
         rational(_GELU_SLOPE[x.itemsize], size, out)
         size -= coefficients.GELU_MINIMUM
-        out *= size
-        out *= bell
+        size *= out
+        np.multiply(size, bell, out=out)
+        patch(bell < np.finfo(x.dtype).tiny, lambda factor, x: _times_exp(factor, x * x / -2), size, x, out=out)
         flip_sign(x, out)
         out += ~np.signbit(x)
     out *= dy

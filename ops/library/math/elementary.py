@@ -165,8 +165,8 @@ def _doubled_arctan(t: Array, out: Array) -> None:
     square = np.square(t)
     rational(coefficients.ATAN, square, out)
     out *= square
+    out += 1
     out *= t
-    out += t
     out *= 2
 
 
