@@ -115,7 +115,7 @@ def _check_out_is_filled(op: Op) -> None:
         with np.errstate(all="ignore"):
             for out in (zeros, ones):
                 call.block_kernel(*blocks, out=out)
-    except Exception:
+    except (Exception, SystemExit):
         if "out" in inspect.signature(op.kernel).parameters:
             return  # A kernel that raises fails only the requests that call it.
     if np.any((zeros == 0) & (ones == 1)):
