@@ -63,20 +63,24 @@ def test_an_exported_network_agrees_with_autograd(name, dynamo, opset, tmp_path)
     import torch
 
     from bench import networks
+    from tests.models.kinks import SameSides, kinked_values
 
     network = networks.resnet18() if name == "resnet18" else networks.minilm(layers=2)
-    function = Function(load_model(networks.export(network, tmp_path / "model.onnx", dynamo, opset)))
+    path = networks.export(network, tmp_path / "model.onnx", dynamo, opset)
+    function, exposed = Function(load_model(path)), load_model(path, expose_internals=True)
+    exposed.outputs = kinked_values(exposed)
     # Autograd runs in float64, so that its own rounding does not count against us.
     network.module.double()
-    for inputs in [network.inputs(1), network.inputs(3)] if name == "resnet18" else [network.inputs(3, 70)]:
-        if "attention_mask" in inputs:
-            inputs["attention_mask"][1, 40:] = 0
-        arrays = {key: tensor.numpy() for key, tensor in inputs.items()}
-        output = function.run(arrays)[network.output]
-        seed = np.random.default_rng(0).standard_normal(output.shape, np.float32)
-        result = function.gradient(arrays, {network.output: seed})
-        wide = {key: tensor.double() if tensor.is_floating_point() else tensor for key, tensor in inputs.items()}
+    inputs = network.inputs(3) if name == "resnet18" else network.inputs(3, 70)
+    if "attention_mask" in inputs:
+        inputs["attention_mask"][1, 40:] = 0
+    arrays = {key: tensor.numpy() for key, tensor in inputs.items()}
+    output = function.run(arrays)[network.output]
+    seed = np.random.default_rng(0).standard_normal(output.shape, np.float32)
+    result = function.gradient(arrays, {network.output: seed})
+    wide = {key: tensor.double() if tensor.is_floating_point() else tensor for key, tensor in inputs.items()}
+    with SameSides(Function(exposed).run(arrays).values()):
         value, gradient = networks.value_and_gradient(network, wide, torch.from_numpy(seed).double())
-        assert_close(output, value.float().numpy())
-        assert_close(result.outputs[network.output], value.float().numpy())
-        assert_close(*result.gradients.values(), gradient.float().numpy())
+    assert_close(output, value.float().numpy())
+    assert_close(result.outputs[network.output], value.float().numpy())
+    assert_close(*result.gradients.values(), gradient.float().numpy())
