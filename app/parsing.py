@@ -59,10 +59,12 @@ _TEXT_OR_ODD_NUMBER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)|(?<
 def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
     if body[:3] == codecs.BOM_UTF8:
         body = memoryview(body)[3:]
-    text, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else (bytes(body), {})
-    items = len(text)
+    pieces, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else ([body], {})
+    items = len(body)
     if len(body) > min(UNCOUNTED_BYTES, max_items):
-        _account(items := _count_json_items(text, max_items), len(body) + 4 * len(text), max_items, claim)
+        items = _count_json_items(pieces, max_items)
+        _account(items, len(body) + 5 * sum(map(len, pieces)), max_items, claim)
+    text = b"".join(pieces)
     # Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0.
     if _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text):
         # Valid JSON has at most a key and a value for each item. Any further matches would only take memory.
@@ -101,8 +103,8 @@ def _next_quote_or_escape(view: memoryview, position: int) -> int:
     return len(view)
 
 
-def _lift_base64(body: Body) -> tuple[bytes, dict[str, Base64]]:
-    """The body with each long `data` string swapped for a mark, and what the marks stand for."""
+def _lift_base64(body: Body) -> tuple[list[Body], dict[str, Base64]]:
+    """The body in pieces, with each long `data` string swapped for a mark, and what the marks stand for."""
     view = memoryview(body)
     pieces: list[Body] = []
     lifted: dict[str, Base64] = {}
@@ -121,7 +123,7 @@ def _lift_base64(body: Body) -> tuple[bytes, dict[str, Base64]]:
             lifted[mark] = Base64(view[start:position])
             pieces += (view[copied:start], mark.encode())
             copied = position
-    return b"".join([*pieces, view[copied:]]) if lifted else bytes(body), lifted
+    return [*pieces, view[copied:]] if lifted else [body], lifted
 
 
 def _restore(message: Any, lifted: dict[str, Base64]) -> None:
@@ -137,10 +139,10 @@ def _restore(message: Any, lifted: dict[str, Base64]) -> None:
             pending += [(value, in_attrs) for value in item]
 
 
-def _count_json_items(text: bytes, max_items: int) -> int:
+def _count_json_items(pieces: list[Body], max_items: int) -> int:
     items, window = 0, 1 << 18
-    for start in range(0, len(text), window):
-        part = np.frombuffer(text, np.uint8)[start : start + window]
+    arrays = (np.frombuffer(piece, np.uint8) for piece in pieces)
+    for part in (array[start : start + window] for array in arrays for start in range(0, len(array), window)):
         items += int(np.count_nonzero(part == ord(",")) + np.count_nonzero(part == ord("[")))
         # An object with one member holds no comma, and takes as much memory as two items.
         items += 2 * int(np.count_nonzero(part == ord("{")))

@@ -11,8 +11,8 @@ from ops.graph.plan import plans
 # Some 15 milliseconds. A job that needs more leaves the quick lane, so that small ones never wait behind it.
 QUICK_WORK = 10**9
 QUICK_MEMORY = 16 * MIB
-# The objects that plan one node: its call, its step and its instruction, and two or three of each for its gradient.
-BYTES_PER_NODE = {False: 3_000, True: 12_000}
+# The objects of a plan, for each input and output of a node, without and with the nodes of its gradient.
+BYTES_PER_EDGE = {False: 1_000, True: 4_000}
 
 
 class Errand:
@@ -32,7 +32,8 @@ class Errand:
 
     def claim_for_planning(self, job: Job) -> None:
         if plans.get(job.plan_key()) is None:
-            self.claim_more(len(job.graph.nodes) * BYTES_PER_NODE[job.question.differentiate])
+            edges = sum(len(node.inputs) + len(node.outputs) for node in job.graph.nodes)
+            self.claim_more(edges * BYTES_PER_EDGE[job.question.differentiate])
 
     def reserve(self, computing: int, work: int) -> None:
         total, admission = self._objects + computing, self._admission

@@ -32,7 +32,7 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def strict():
     limits = {"max_body": "2MiB", "max_reply": "64MiB", "max_items": 200_000, "max_nodes": 100, "max_connections": 20}
-    with serving(plugin=HOLDING_PLUGIN, memory="2GiB", max_seconds=0.5, stall_seconds=0.5, **limits) as running:
+    with serving(plugin=HOLDING_PLUGIN, memory="1GiB", max_seconds=0.5, stall_seconds=0.5, **limits) as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -83,6 +83,12 @@ def test_a_shape_that_is_computed_from_data_meets_the_memory_limit(client):
     inputs = {name: {"dtype": "int64", "data": value} for name, value in {"zero": 0, "many": 10**10, "one": 1}.items()}
     reply = client.post("/v1/graph", json={"inputs": inputs, "nodes": nodes, "outputs": ["y"]})
     assert_limit(reply, "memory_limit", "OPSERVE_MAX_MEMORY")
+
+
+def test_the_plan_of_a_wide_graph_counts_as_memory(client):
+    nodes = [{"op": "Sum", "inputs": ["x"] * 9000, "outputs": [f"y{k}"]} for k in range(20)]
+    request = {"inputs": {"x": 1}, "nodes": nodes, "outputs": [f"y{k}" for k in range(20)]}
+    assert_limit(client.post("/v1/graph/gradient", json=request), "memory_limit", "OPSERVE_MAX_MEMORY")
 
 
 def test_work_that_would_take_minutes_is_refused(client):
