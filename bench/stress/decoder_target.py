@@ -11,12 +11,14 @@ from typing import Any
 import atheris
 import msgspec
 import numpy as np
+from starlette.routing import compile_path
 
 with atheris.instrument_imports(include=["app", "ops", "opserve"]):
     from app import parsing
     from app.errors import error_reply
+    from app.exchange import Catalogue, Endpoint
     from app.http.body import inflate
-    from app.main import Service
+    from app.main import COMPUTING_ROUTES
     from app.routes.inference_protocol.infer import HEADER_LENGTH
     from app.settings import MIB, Settings
     from ops.budget import Budget
@@ -38,8 +40,14 @@ _PATHS += ["/v1/graph", "/v1/graph/gradient", "/v1/graph/plan"] * 3
 _PATHS += [f"/v2/models/{name}/infer" for name in (*_OPS, "Add.gradient")]
 _FORMS = ("json", "msgpack", "gzip", "binary")
 _TARGETS = [(path, form) for path in _PATHS for form in _FORMS if form != ("msgpack" if "/v2" in path else "binary")]
-_gateway = Service(Settings()).gateway
-_ENDPOINTS = {path: _gateway._resolve(path) for path in _PATHS}
+
+
+def _endpoint(path: str) -> Endpoint:
+    matches = ((route, compile_path(route.path)[0].fullmatch(path)) for route in COMPUTING_ROUTES)
+    return next(route.resolve(Catalogue(Settings(), {}), **match.groupdict()) for route, match in matches if match)
+
+
+_ENDPOINTS = {path: _endpoint(path) for path in _PATHS}
 _BUDGET = Budget(4 * MIB, 10**7)
 
 
@@ -51,7 +59,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Base64):
         return str(value.text, "latin-1")
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {repr(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, int | float) and not isinstance(value, bool):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from app.settings import GIB
 from bench.stress.capped import capped
@@ -34,12 +33,11 @@ def decoders(effort: Effort) -> Outcome:
         command = [sys.executable, "-m", "bench.stress.decoder_target", corpus]
         command += [f"-{name}={value}" for name, value in options.items()]
         ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        kept = len([*Path(corpus).iterdir()])
     output = ended.stdout.decode(errors="replace")
     runs = int(found[1]) if (found := re.search(r"number_of_executed_units: (\d+)", output)) else 0
     faults = [output[-4000:]] if ended.returncode else []
     given = f"atheris for {effort.fuzz_seconds} s on JSON, msgpack, gzip and `/v2` bodies"
-    return Outcome(given, f"{runs:,} bodies, a corpus of {kept:,}; {len(faults)} faults", faults)
+    return Outcome(given, f"{runs:,} bodies; {len(faults)} faults", faults)
 
 
 def ops(effort: Effort) -> Outcome:
