@@ -1,18 +1,16 @@
 // Swagger UI resolves the whole of its document for each operation that is opened, which takes seconds with every
-// op in it. So it gets one section at a time: the general routes, or the ops of one family.
+// op in it. So it gets one section at a time: the general routes, or those of one op.
 
 import { ROOT, apiKey, get } from "./api.js";
 import { fill, h, problem } from "./dom.js";
 
-const HINT = "Each op also has routes and schemas of its own. Choose its family at the top of the page.";
+const HINT = "Each op also has routes and schemas of its own. Choose one at the top of the page.";
 
-const isFamily = (tag) => tag.endsWith(" ops");
+const opOf = (path) => path.match(/^\/v1\/ops\/(\w+)/)?.[1] ?? "";
 
-function sectionOf(whole, family) {
-  const shown = (tag) => (family ? tag === family : !isFamily(tag));
-  const paths = Object.entries(whole.paths).filter(([, item]) =>
-    Object.values(item).some(({ tags }) => shown(tags[0])),
-  );
+function sectionOf(whole, op) {
+  const paths = Object.entries(whole.paths).filter(([path]) => opOf(path) === op);
+  const tags = paths.flatMap(([, item]) => Object.values(item).flatMap((operation) => operation.tags));
   const components = { ...whole.components, schemas: {}, responses: {} };
   const include = (value) => {
     for (const [, kind, name] of JSON.stringify(value).matchAll(/"\$ref":"#\/components\/(\w+)\/(\w+)"/g)) {
@@ -24,18 +22,18 @@ function sectionOf(whole, family) {
     ...whole,
     info: { ...whole.info, description: `${whole.info.description}\n${HINT}` },
     servers: whole.servers.map(({ url }) => ({ url: new URL(url, ROOT).href })),
-    tags: whole.tags.filter(({ name }) => shown(name)),
+    tags: whole.tags.filter(({ name }) => tags.includes(name)),
     paths: Object.fromEntries(paths),
     components,
   };
 }
 
-function show(whole, family) {
+function show(whole, op) {
   const domNode = h("div");
   fill(document.querySelector("main"), domNode);
   const ui = SwaggerUIBundle({
     domNode,
-    spec: sectionOf(whole, family),
+    spec: sectionOf(whole, op),
     deepLinking: true,
     tryItOutEnabled: true,
     defaultModelsExpandDepth: -1,
@@ -52,12 +50,22 @@ followScheme();
 try {
   const whole = await get("openapi.json");
   const select = document.querySelector("#section");
-  const families = whole.tags.map(({ name }) => name).filter(isFamily);
-  select.append(...families.map((name) => h("option", { value: name }, name)));
+  const runs = Object.entries(whole.paths).filter(([path]) => path === `/v1/ops/${opOf(path)}`);
+  const families = Map.groupBy(runs, ([, { post }]) => post.tags[0]);
+  const option = ([path]) => h("option", {}, opOf(path));
+  const byPath = ([one], [other]) => one.localeCompare(other);
+  select.append(
+    ...[...families.keys()]
+      .sort()
+      .map((label) => h("optgroup", { label }, families.get(label).sort(byPath).map(option))),
+  );
   // Swagger UI's links are #/TAG/OPERATION.
-  select.value = families.find((name) => encodeURIComponent(name) === location.hash.split("/")[1]) ?? "";
+  const linked = Object.keys(whole.paths).find((path) =>
+    Object.values(whole.paths[path]).some(({ operationId }) => operationId === location.hash.split("/")[2]),
+  );
+  select.value = opOf(linked ?? "");
   select.addEventListener("change", () => {
-    history.replaceState(null, "", `#/${encodeURIComponent(select.value)}`);
+    history.replaceState(null, "", location.pathname);
     show(whole, select.value);
   });
   show(whole, select.value);

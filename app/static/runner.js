@@ -43,7 +43,7 @@ function tensorView({ name, dtype, shape, data }, kind) {
   );
 }
 
-function replyView(text, milliseconds) {
+function replyView(text) {
   const { outputs, gradients = [], cost, memory } = parse(text);
   const figure = (label, count) => h("div", {}, h("b", {}, BigInt(count.text).toLocaleString("en")), label);
   const costs = () => Object.entries(COST_LABELS).map(([key, label]) => figure(label, cost[key]));
@@ -51,7 +51,7 @@ function replyView(text, milliseconds) {
     outputs.map((tensor) => tensorView(tensor, "value")),
     gradients.map((tensor) => tensorView(tensor, "gradient")),
     cost && h("div", { class: "costs" }, costs(), figure("peak bytes", memory)),
-    h("details", {}, h("summary", {}, `The reply as JSON (${Math.round(milliseconds)} ms)`), h("pre", {}, cut(text))),
+    h("details", {}, h("summary", {}, "The reply as JSON"), h("pre", {}, cut(text))),
   ];
 }
 
@@ -86,9 +86,7 @@ export function runner(kind, target) {
   };
   const send = latest(
     async (signal) => {
-      const started = performance.now();
-      const text = await call(path(), editor.value, signal);
-      fill(reply, replyView(text, performance.now() - started));
+      fill(reply, replyView(await call(path(), editor.value, signal)));
     },
     (error) => fill(reply, problem(error)),
   );

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from app.describe import describe_model, describe_op
+from docs.generate_ops import PAGE, reference
 from ops.graph.onnx import load_models
 from ops.registry import all_ops, find
 from ops.sampling import example_of, function_of
@@ -131,3 +132,7 @@ def test_an_exposed_model_lists_its_internals(models_folder):
     dense = describe_model(load_models(models_folder, expose_internals=True)["dense"])
     assert dense["weights"] == [{"name": "w", "dtype": "float32", "shape": [3, 2]}]
     assert dense["values"] == [{"name": "hidden", "op": "MatMul"}]
+
+
+def test_the_op_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "run: python -m docs.generate_ops"

@@ -245,7 +245,7 @@ class TestDocs:
     def test_runs_an_example_with_the_key_behind_the_prefix(self, page, guarded):
         page.goto(f"{guarded}/docs")
         enter_key(page)
-        page.get_by_label("Show").select_option("activation ops")
+        page.get_by_label("Show").select_option("Relu")
         page.locator('[data-path="/v1/ops/Relu"]').click()
         with page.expect_response(f"{guarded}/v1/ops/Relu") as answered:
             page.get_by_role("button", name="Execute").click()
