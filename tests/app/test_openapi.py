@@ -1,6 +1,7 @@
 """The validator and Schemathesis get the general routes and a few ops, or with WHOLE_DOCUMENT=1 every op.
 
 DOCUMENT_PART=2/8 gives Schemathesis the second eighth of its paths, so that several processes can share them.
+DOCUMENT_EXAMPLES is the number of requests for each operation.
 """
 
 import os
@@ -24,6 +25,7 @@ from ops.registry import all_ops
 from tests.serving import serving
 
 WHOLE = bool(os.environ.get("WHOLE_DOCUMENT"))
+EXAMPLES = int(os.environ.get("DOCUMENT_EXAMPLES", 10))
 SAMPLED_OPS = ["Conv", "Split"]
 CHECKS = [
     not_a_server_error,
@@ -174,6 +176,12 @@ def _unpacked(context, response):
     return msgspec.json.decode(msgspec.json.encode(msgspec.msgpack.decode(response.content)))
 
 
+def known_names(path):
+    """Drawn names are all unknown, and so never get past the 404. None keeps the drawn one."""
+    names = {"/v1/ops/{": ["Pad"], "/v1/models/{": ["dense"], "/v2/models/{": ["Add.gradient", "dense"]}
+    return [*(name for start, known in names.items() if path.startswith(start) for name in known), None]
+
+
 def test_schemathesis_finds_no_500_and_no_reply_that_breaks_the_document(document, server):
     part, parts = map(int, os.environ.get("DOCUMENT_PART", "1/1").split("/"))
     for path in list(filter(sampled, document["paths"]))[part - 1 :: parts]:
@@ -181,16 +189,19 @@ def test_schemathesis_finds_no_500_and_no_reply_that_breaks_the_document(documen
             operation = schemathesis.openapi.from_dict(restricted(document, [path]))[path][method]
 
             @hypothesis.settings(
-                max_examples=10,
+                max_examples=EXAMPLES,
                 derandomize=True,
                 database=None,
                 deadline=None,
                 suppress_health_check=list(hypothesis.HealthCheck),
             )
             @hypothesis.given(
-                operation.as_strategy(GenerationMode.POSITIVE) | operation.as_strategy(GenerationMode.NEGATIVE)
+                operation.as_strategy(GenerationMode.POSITIVE) | operation.as_strategy(GenerationMode.NEGATIVE),
+                hypothesis.strategies.sampled_from(known_names(path)),
             )
-            def conforms(case):
+            def conforms(case, name):
+                if name:
+                    case.path_parameters |= {"name": name, "version": "1"}
                 case.call_and_validate(base_url=server.url, checks=CHECKS)
 
             conforms()
