@@ -108,19 +108,19 @@ def _attribute(attribute: Attribute) -> Description:
         "type": attribute.kind,
         "doc": attribute.doc,
         "required": attribute.required,
-        "default": _value(attribute.default),
+        "default": json_value(attribute.default),
         "choices": list(attribute.choices),
     }
 
 
-def _value(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     """An attribute or a constant, as a request writes it."""
     if isinstance(value, np.ndarray):
         return _tensor(value)
     if isinstance(value, np.dtype):
         return NAMES[value]
     if isinstance(value, list | tuple):
-        return [_value(item) for item in value]
+        return [json_value(item) for item in value]
     return nested_lists(np.asarray(value)) if isinstance(value, float | np.generic) else value
 
 
@@ -138,7 +138,7 @@ def _request(op: Op, sample: Sample) -> Description:
     digits = _MADE_UP_DIGITS if op.example is None else None
     request: Description = {"inputs": [None if x is None else _tensor(x, digits) for x in sample.inputs]}
     if sample.attrs:
-        request["attrs"] = {name: _value(op.attrs[name].read(value)) for name, value in sample.attrs.items()}
+        request["attrs"] = {name: json_value(op.attrs[name].read(value)) for name, value in sample.attrs.items()}
     if sample.output_count is not None:
         request["num_outputs"] = sample.output_count
     return request
@@ -174,7 +174,7 @@ class _Wiring:
         if isinstance(expression, Wire):
             return str(expression)
         if not isinstance(expression, Node | NodeOutput):
-            return _value(expression)
+            return json_value(expression)
         node, index = (expression, 0) if isinstance(expression, Node) else (expression.node, expression.index)
         if node not in self._outputs:
             inputs = [self._name(x) for x in node.inputs]
@@ -191,8 +191,8 @@ class _Wiring:
 
 def _changed(op: Op, attrs: Mapping[str, Any]) -> Description:
     """The attributes that differ from the op's defaults."""
-    written = {name: _value(value) for name, value in attrs.items()}
-    return {name: value for name, value in written.items() if value != _value(op.attrs[name].default)}
+    written = {name: json_value(value) for name, value in attrs.items()}
+    return {name: value for name, value in written.items() if value != json_value(op.attrs[name].default)}
 
 
 def model_summary(model: Model) -> Description:

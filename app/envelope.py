@@ -65,6 +65,7 @@ class Differentiation(TypedDict, total=False):
     )
     output_grads: Any
     jacobian: bool | None
+    gradients_only: bool | None
 
 
 class OpGradient(OpCall, Differentiation): ...

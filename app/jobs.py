@@ -133,8 +133,9 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
                 seeds[key] = read(tensor, ("output_grads", key))
                 sent.append(tensor)
         # A plan covers the backward pass too if it is asked with any of a gradient's fields.
-        if verb == "gradient" or seeds or jacobian or wrt is not None:
-            question = Question(outputs, True, None if wrt is None else tuple(wrt), jacobian)
+        gradients_only = bool(fields.get("gradients_only"))
+        if verb == "gradient" or seeds or jacobian or gradients_only or wrt is not None:
+            question = Question(outputs, True, None if wrt is None else tuple(wrt), jacobian, gradients_only)
     return Job(verb, graph, question, inputs, seeds, sent, fields.get("encoding"), type(given) is list)
 
 

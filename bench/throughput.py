@@ -36,6 +36,8 @@ def _rate(url: str, work: Work, interface: Interface, cores: int, checked: bool 
 
 
 def _interfaces(work: Work) -> list[str]:
+    if "gradients_only" in work.fields:
+        return ["base64"]
     names = list(INTERFACES) if work.headline else ["msgpack", "/v2 binary"]
     return [
         name

@@ -51,6 +51,12 @@ def tanh_gradient(size: int) -> Work:
     return Work(*names, functions.tanh_gradient, [call], ["output", "input_grad"], {}, True)
 
 
+def tanh_product(size: int) -> Work:
+    """The gradient without the value, which is what Tesseract's vector-Jacobian product gives."""
+    work = tanh_gradient(size)
+    return work._replace(name=f"Tanh gradient only {size:,}", fields={"gradients_only": True})
+
+
 def chain(size: int) -> Work:
     fields = {"nodes": CHAIN, "outputs": ["x"]}
     return Work(f"graph of 5 ops {size:,}", "graph", None, functions.chain, [{"x": normal(size)}], ["y"], fields, True)
@@ -71,7 +77,7 @@ def all_works() -> list[Work]:
         *(tanh(f"Tanh {size:,}", normal(size), headline=True) for size in SIZES),
         # Number lists of the largest size are past the limit on items, so this is their largest.
         tanh("Tanh 1,000,003", normal(1_000_003), headline=True),
-        *(make(size) for make in (tanh_gradient, chain, dense) for size in SIZES),
+        *(make(size) for make in (tanh_gradient, tanh_product, chain, dense) for size in SIZES),
         tanh("Tanh float64 70,001", normal(70_001, dtype=np.float64)),
         tanh("Tanh float16 300,007", normal(300_007, dtype=np.float16)),
         tanh("Tanh, 2,000 changing sizes", *(normal(size) for size in range(1, 2001))),

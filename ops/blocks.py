@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.budget import checkpoint
+from ops.errors import FAILURES
 from ops.schema import Rule
 from ops.spec import Shape
 from ops.threads import share, thread_count
@@ -35,7 +36,7 @@ class Link(NamedTuple):
     reads: tuple[int, ...]
     """-1 for an input that is left out."""
     writes: int
-    explain: Callable[[Exception], Exception]
+    explain: Callable[[BaseException], BaseException]
     """Turns the kernel's exception into the one to raise."""
 
 
@@ -90,7 +91,7 @@ class Chain:
         for kernel, reads, writes, explain in self.links:
             try:
                 kernel(*map(registers.__getitem__, reads), out=registers[writes])
-            except Exception as error:
+            except FAILURES as error:
                 raise explain(error)  # noqa: B904
 
     def _run_block(self, inputs: list[Array]) -> list[Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.errors import KernelError, LimitError, OpError, require
+from ops.errors import FAILURES, KernelError, LimitError, OpError, require
 from ops.halves import convert_into, converted
 from ops.schema import Op, Port, Rule, spread
 from ops.spec import Shape, Spec, Tensor, broadcast_shape
@@ -62,7 +62,7 @@ class Call:
                 Spec(bound.get(port.variable) or self._free_dtype(port.dtypes), shape)
                 for (_, port), shape in zip(spread(op.outputs, len(shapes)), shapes, strict=True)
             )
-        except Exception as error:
+        except FAILURES as error:
             raise op.explain(error)  # noqa: B904
 
     def _named(self, rule: Rule) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class Call:
     def _measure(self, rule: Rule) -> int:
         try:
             return int(self._apply(rule))
-        except Exception as error:
+        except FAILURES as error:
             raise self.op.explain(error)  # noqa: B904
 
     @functools.cached_property
@@ -232,7 +232,7 @@ class Call:
                 arrays = [None if x is None else converted(x, widened(x.dtype)) for x in arrays]
             try:
                 returned = kernel(*arrays)
-            except Exception as error:
+            except FAILURES as error:
                 raise op.explain(error)  # noqa: B904
             if count == 1 and type(returned) is np.ndarray and (returned.dtype, returned.shape) == first:
                 return [returned if shares else _apart(returned, arrays)]

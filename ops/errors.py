@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 Place = tuple[str | int, ...]
 
+FAILURES = (Exception, SystemExit)
+"""What is caught around an op's own code. A plug-in that calls `sys.exit` must fail only its own request."""
+
 
 class OpError(Exception):
     """The call is invalid."""

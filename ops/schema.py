@@ -134,7 +134,7 @@ class Op:
             if not present[index] and not port.optional:
                 raise OpError("missing_input", f"{self.name} needs the input {name}.", ("inputs", index))
 
-    def explain(self, error: Exception) -> Exception:
+    def explain(self, error: BaseException) -> Exception:
         """What to raise for an exception that came out of this op's kernel or rules."""
         if isinstance(error, OpError | MemoryError):
             return error

@@ -8,7 +8,7 @@ from typing import Any
 
 from app.cli.results import named_tensor
 from app.cli.terminal import with_progress
-from app.describe import _value
+from app.describe import json_value
 from ops.errors import KernelError, OpError
 from ops.sample import Draw, Sample
 from ops.sampling import function_of, sample_of
@@ -57,7 +57,7 @@ def _case(op: Op, sample: Sample, draw: Draw) -> dict[str, Any]:
     gradients = function.gradient(sample.inputs, upstream, wrt).gradients if upstream else {}
     results = [*outputs.values(), *gradients.values()]
     return {
-        "attrs": {name: _value(value) for name, value in op.read_attrs(sample.attrs).items()},
+        "attrs": {name: json_value(value) for name, value in op.read_attrs(sample.attrs).items()},
         "num_outputs": len(outputs),
         "inputs": [None if x is None else named_tensor(name, x) for (name, _), x in given],
         "outputs": [named_tensor(*item) for item in outputs.items()],

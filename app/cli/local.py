@@ -62,11 +62,11 @@ class Local:
         self._models: dict[str, Model] = {}
 
     def _model(self, target: str) -> Model:
-        from ops.graph.onnx import _load
+        from ops.graph.onnx import read_model
 
         if target not in self._models:
             path = Path(target)
-            self._models[target] = _load(path.stem, "1", path, self._expose_internals)
+            self._models[target] = read_model(path.stem, "1", path, self._expose_internals)
         return self._models[target]
 
     def ops(self, q: str, family: str | None) -> list[Description]:

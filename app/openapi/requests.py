@@ -22,6 +22,7 @@ _FIELD_DOCS = {
     "num_outputs": "How many outputs to give, for an op with optional or variadic ones.",
     "output_grads": "The gradient that arrives at each output. By default ones, which gives the gradient of their sum.",
     "wrt": "The inputs to differentiate by, as names or positions. By default all that are differentiable.",
+    "gradients_only": "Leave the outputs out of the reply, and compute them only as far as the gradients need.",
     "jacobian": "Give whole Jacobians of one output, each of its shape followed by the input's.",
 }
 _ATTRIBUTE_TYPES: dict[str, Schema] = {

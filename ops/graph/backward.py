@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops.call import Call, input_ports
-from ops.errors import OpError
+from ops.errors import FAILURES, OpError
 from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
 from ops.graph.graph import Origin
 from ops.graph.trace import Step, Trace
@@ -23,7 +23,7 @@ def gradient_expressions(op: Op, forward: Forward) -> list[Expression]:
         raise OpError("no_gradient", f"{op.name} {kind}.")
     try:
         made = op.gradient(forward) if callable(op.gradient) else op.gradient
-    except Exception as error:
+    except FAILURES as error:
         raise op.explain(error)  # noqa: B904
     return made if isinstance(made, list) else [made]
 

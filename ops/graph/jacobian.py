@@ -13,7 +13,7 @@ from opserve.dtypes import Array
 
 
 class JacobianProgram:
-    """`results` are the output and then its gradients, which depend on the value `seed`."""
+    """`results` are `output_count` outputs and then the gradients, which depend on the value `seed`."""
 
     def __init__(
         self,
@@ -24,8 +24,10 @@ class JacobianProgram:
         results: Sequence[int],
         optimisations: Optimisations,
         seed: int,
+        output_count: int,
     ) -> None:
-        output, *gradients = results
+        self._output_count = output_count
+        outputs, gradients = results[:output_count], results[output_count:]
         seeded: set[int | None] = {seed}
         once, repeated = [], []
         for step in steps:
@@ -36,7 +38,7 @@ class JacobianProgram:
                 seeded.update(step.outputs)
         read = dict.fromkeys([*(value for step in repeated for value in step.inputs), *gradients])
         saved = [value for value in read if value is not None and value not in seeded]
-        self._forward = Program(once, specs, inputs, constants, [output, *saved], optimisations)
+        self._forward = Program(once, specs, inputs, constants, [*outputs, *saved], optimisations)
         self._backward = Program(repeated, specs, [seed, *saved], {}, gradients, optimisations)
         self._seed = specs[seed]
         self.jacobians = [Spec(specs[value].dtype, self._seed.shape + specs[value].shape) for value in gradients]
@@ -50,7 +52,8 @@ class JacobianProgram:
         return len(self._forward) + len(self._backward)
 
     def run(self, arrays: Sequence[Array], overwrite: bool = False) -> list[Array]:
-        output, *saved = self._forward.run(arrays, overwrite)
+        computed = self._forward.run(arrays, overwrite)
+        outputs, saved = computed[: self._output_count], computed[self._output_count :]
         jacobians = [np.empty(spec.shape, spec.dtype) for spec in self.jacobians]
         seed = np.zeros(self._seed.shape, self._seed.dtype)
         for index in np.ndindex(seed.shape) if seed.size else ():
@@ -59,4 +62,4 @@ class JacobianProgram:
             for jacobian, row in zip(jacobians, self._backward.run([seed, *saved]), strict=True):
                 jacobian[index] = row
             seed[index] = 0
-        return [output, *jacobians]
+        return [*outputs, *jacobians]

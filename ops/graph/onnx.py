@@ -18,7 +18,7 @@ from opserve.dtypes import BY_ONNX_NUMBER
 
 def load_model(path: Path, expose_internals: bool = False) -> Graph:
     """The model in one file. With `expose_internals`, callers may also name its weights and inner values."""
-    return _load(path.stem, "1", path, expose_internals).graph
+    return read_model(path.stem, "1", path, expose_internals).graph
 
 
 def load_models(folder: Path, expose_internals: bool = False) -> dict[str, Model]:
@@ -31,7 +31,7 @@ def load_models(folder: Path, expose_internals: bool = False) -> dict[str, Model
     for name, _, path in found:
         if paths.setdefault(name, path) != path:
             raise ModelError(f"Both {paths[name]} and {path} would be the model {quoted(name)}.")
-    return {name: _load(name, version, path, expose_internals) for name, version, path in found}
+    return {name: read_model(name, version, path, expose_internals) for name, version, path in found}
 
 
 def _model_at(path: Path) -> tuple[str, str, Path] | None:
@@ -48,7 +48,7 @@ def _model_at(path: Path) -> tuple[str, str, Path] | None:
     return path.name, file.parent.name, file / "model.onnx" if file.is_dir() else file
 
 
-def _load(name: str, version: str, path: Path, expose_internals: bool) -> Model:
+def read_model(name: str, version: str, path: Path, expose_internals: bool) -> Model:
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
         graph = graph_of_model(model, path.parent, expose_internals)

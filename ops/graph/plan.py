@@ -128,7 +128,8 @@ def make_plan(
     asked = default_outputs if question.outputs is None else question.outputs
     outputs = [(name, look_up(name, names, "value", ("outputs", index))) for index, name in enumerate(asked)]
     feeds = [graph.inputs[name] for name in inputs]
-    results = [value for _, value in outputs]
+    shown = [] if question.gradients_only else outputs
+    results = [value for _, value in shown]
     wrt: Named = []
     if question.differentiate:
         wrt = resolve_wrt(graph, trace, question.wrt)
@@ -149,8 +150,10 @@ def make_plan(
     specs = [trace.specs[value] for value in results]
     program: Program | JacobianProgram
     if question.jacobian:
-        program = JacobianProgram(steps, trace.specs, feeds, trace.known, results, optimisations, seeded[0][1])
-        specs[1:] = program.jacobians
+        program = JacobianProgram(
+            steps, trace.specs, feeds, trace.known, results, optimisations, seeded[0][1], len(shown)
+        )
+        specs[len(shown) :] = program.jacobians
         if any(spec.ndim > MAX_RANK for spec in specs):
             raise LimitError("rank_limit", f"The Jacobian would be past the fixed limit of {MAX_RANK} on rank.")
         if any(math.prod(filter(None, spec.shape)) >= 2**56 for spec in specs):
@@ -160,7 +163,7 @@ def make_plan(
     return Plan(
         program,
         tuple(trace.specs[value].dtype for value in feeds),
-        tuple(name for name, _ in outputs),
+        tuple(name for name, _ in shown),
         tuple(name for name, _ in wrt),
         tuple(specs),
         cost,

@@ -19,6 +19,7 @@ class Question(NamedTuple):
     differentiate: bool = False
     wrt: tuple[Key, ...] | None = None
     jacobian: bool = False
+    gradients_only: bool = False
 
 
 def check_inputs(graph: Graph, inputs: Mapping[str, Given]) -> None:

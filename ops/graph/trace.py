@@ -32,7 +32,7 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
     origin: Origin
 
-    def explain(self, error: Exception) -> Exception:
+    def explain(self, error: BaseException) -> Exception:
         return self.origin.blame(self.call.op.explain(error))
 
     def compute(self, arrays: Sequence[Array | None]) -> list[Array]:

@@ -43,14 +43,23 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         return cast(Outputs, self._ask(self._path, self._message(inputs, keywords, {}), read_outputs))
 
     def gradient(
-        self, /, *inputs: Any, output_grads: Any = None, wrt: Wrt = None, jacobian: bool = False, **keywords: Any
+        self,
+        /,
+        *inputs: Any,
+        output_grads: Any = None,
+        wrt: Wrt = None,
+        jacobian: bool = False,
+        gradients_only: bool = False,
+        **keywords: Any,
     ) -> Gradients:
         """The outputs, and the gradients of `wrt`: by default, of every differentiable input.
 
         `output_grads` is one array, a list or a dict by name. Without it the gradient is that of the outputs' sum.
         With `jacobian`, each gradient is a whole Jacobian: the output's shape followed by the input's.
+        `gradients_only` leaves the outputs out, which saves computing and sending them.
         """
-        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian))
+        question = {**_question(output_grads, wrt, jacobian), "gradients_only": gradients_only}
+        message = self._message(inputs, keywords, question)
         return cast(Gradients, self._ask(f"{self._path}/gradient", message, read_result))
 
     def plan(

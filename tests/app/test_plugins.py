@@ -159,3 +159,22 @@ def test_each_fault_in_a_plug_in_is_named_when_it_loads(tmp_path):
     lines = python("-c", LOAD_EACH_IN_A_FORK, *paths).stdout.splitlines()
     for message, line in zip(FAULTS, lines, strict=True):
         assert message in line
+
+
+def test_one_that_exits_fails_only_its_own_request(tmp_path):
+    source = """
+import sys
+from ops import Array, pointwise
+
+@pointwise("Quitter(X) -> Y", example=[1.0])
+def quitter(x: Array, *, out: Array) -> None:
+    \"""Exits on a negative input.\"""
+    out[...] = x if x.min() >= 0 else sys.exit(3)
+"""
+    (tmp_path / "quitter.py").write_text(source)
+    with serving("--plugin", tmp_path / "quitter.py") as server, Client(server.url) as client:
+        workers = server.workers
+        with pytest.raises(ServerError, match="Quitter failed with SystemExit"):
+            client.op("Quitter")([-1.0])
+        assert client.op("Quitter")([2.0]).tolist() == [2.0]
+        assert server.workers == workers

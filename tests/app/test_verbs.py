@@ -79,6 +79,12 @@ def test_gradient_fields(http):
     assert by_name(reply["gradients"]) == {"A": [[3, 0], [0, 4]]}
 
 
+@pytest.mark.parametrize(("jacobian", "expected"), [(False, [3, 4]), (True, [[3, 0], [0, 4]])])
+def test_gradients_only(http, jacobian, expected):
+    reply = answer(http, "ops/Mul/gradient", inputs=[[1, 2], [3, 4]], wrt=["A"], jacobian=jacobian, gradients_only=True)
+    assert (reply["outputs"], by_name(reply["gradients"])) == ([], {"A": expected})
+
+
 def test_outputs_left_out_contribute_nothing(http):
     reply = answer(http, "ops/Split/gradient", inputs=[[1, 2]], num_outputs=2, output_grads={"outputs_1": [5]})
     assert by_name(reply["outputs"]) == {"outputs_0": [1], "outputs_1": [2]}
