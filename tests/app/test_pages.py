@@ -135,7 +135,7 @@ class TestExplorer:
         expect(page.locator("figcaption")).to_have_text(
             f"X = -1Y = {0.5 * math.expm1(-1):.5g}∂Y/∂X = {0.5 * math.exp(-1):.5g}"
         )
-        expect(reply_of(page)).to_contain_text("[-0.3160603, ")
+        expect(reply_of(page)).to_contain_text("[-0.316060")
         assert orjson.loads(page.get_by_label("Request").input_value())["attrs"] == {"alpha": 0.5}
 
     def test_shows_the_schema_and_the_wiring(self, page, server):

@@ -205,12 +205,15 @@ def arccos(x: Array, out: Array) -> None:
 
 
 @_in_place_of(np.cbrt)
-def cbrt(x: Array, out: Array) -> None:
-    size = np.abs(x)
+def _rough_cbrt(size: Array, out: Array) -> None:
     np.log(size, out=out)
     out *= 1 / 3
     np.exp(out, out=out)
-    # One step of Newton's method. It is NaN at 0 and infinity, where fmin leaves the root as it is.
+
+
+def cbrt(x: Array, out: Array) -> None:
+    _rough_cbrt(size := np.abs(x), out)
+    # A step of Newton's method makes whole roots exact. It is NaN at 0 and infinity, where fmin keeps the root.
     size /= np.square(out)
     size -= out
     size *= 1 / 3

@@ -32,8 +32,9 @@ def test_angles_do_not_leave_their_range(name, x):
     assert np.nextafter(limit, 0) <= run(name, np.float32(x))[0] <= limit
 
 
-def test_cube_roots_of_whole_cubes_are_exact():
-    roots = np.arange(-200, 201, dtype=np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_cube_roots_of_whole_cubes_are_exact(dtype):
+    roots = np.arange(-200, 201, dtype=dtype)
     np.testing.assert_array_equal(run("Cbrt", roots**3)[0], roots)
 
 
