@@ -94,7 +94,8 @@ def test_the_plan_of_a_wide_graph_counts_as_memory(client):
 def test_work_that_would_take_minutes_is_refused(client):
     nodes = [{"op": "Expand", "inputs": ["x", "shape"], "outputs": ["m0"]}]
     nodes += [{"op": "MatMul", "inputs": [f"m{k}"] * 2, "outputs": [f"m{k + 1}"]} for k in range(99)]
-    request = {"inputs": {"x": 1, "shape": [2500, 2500]}, "nodes": nodes, "outputs": ["m99"]}
+    inputs = {"x": {"dtype": "float32", "data": 1}, "shape": [4000, 4000]}
+    request = {"inputs": inputs, "nodes": nodes, "outputs": ["m99"]}
     assert_limit(client.post("/v1/graph", json=request), "work_limit", "OPSERVE_MAX_WORK")
     assert client.post("/v1/graph/plan", json=request).json()["cost"]["flops"] > 10**13
 
