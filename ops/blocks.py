@@ -27,6 +27,8 @@ KERNEL_SCRATCH = 128
 INPUT_SCRATCH = 16
 # Up to this many elements, following the inputs' order in memory saves less than finding it costs.
 LAYOUT_MATTERS = 2048
+# NumPy copies a broadcast input into its buffer if the runs are shorter than that, which past this length only costs.
+BUFFER = 1024
 
 
 class Link(NamedTuple):
@@ -100,6 +102,7 @@ class Chain:
             self._apply([*inputs, *buffers, None])
         return buffers[: len(self.outputs)]
 
+    @np.errstate()  # Restores the buffer's size.
     def _run_blocks(self, inputs: list[Array], takeovers: Mapping[int, Takeover]) -> list[Array]:
         outputs, staged = [], []
         for index, dtype in enumerate(self.outputs):
@@ -113,6 +116,7 @@ class Chain:
         whole = [*inputs, *outputs]
         if whole[0].ndim > 1 and all(x.flags.c_contiguous or not any(x.strides) for x in inputs):
             whole = [x.reshape(-1) for x in whole]
+        np.setbufsize(BUFFER)
         threads, block = self._division()
         if threads == 1:
             self._work(whole, staged, block, cuts(whole[0].shape, block))

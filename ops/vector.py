@@ -52,6 +52,11 @@ def uniform(block: Array) -> bool:
     return block.size == 1 or not any(block.strides)
 
 
+def unstretched(block: Array) -> Array:
+    """The block with each broadcast axis cut back to one element."""
+    return block[tuple([slice(None if stride else 1) for stride in block.strides])]
+
+
 def patch(mask: Array, formula: Callable[..., Array], *blocks: Array, out: Array) -> None:
     """Replace `out` with a slower formula where `mask` holds, which should be seldom."""
     if np.count_nonzero(mask):

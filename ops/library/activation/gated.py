@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, I, Node, O, pointwise
-from ops.library.activation.logistic import SATURATION, capped_exp, sigmoid
+from ops.library.activation.logistic import SATURATION, capped_exp
 from ops.library.math import coefficients
 from ops.vector import filled, flip_sign, patch, polynomial, rational, scaled
 
@@ -30,14 +30,16 @@ def _times_exp(factor: Array, t: Array) -> Array:
 
 def _gate(x: Array, t: Array, out: Array) -> None:
     """x · sigmoid(t)."""
-    sigmoid(t, out=out)
-    out *= x
+    np.negative(t, out=out)
+    np.exp(out, out=out)
+    out += 1
+    np.divide(x, out, out=out)
     patch(t < _UNDERFLOW[x.itemsize], _times_exp, x, t, out=out)
 
 
 def _gate_slope(t: Array, growth: Array, out: Array) -> None:
-    """The derivative of x · sigmoid(t), where `growth` is x · dt/dx, held within a few times SATURATION above."""
-    capped_exp(t, out)
+    """The derivative of x · sigmoid(t), where `growth` is x · dt/dx, and t is at most about SATURATION."""
+    np.exp(t, out=out)
     divisor = out + 1
     slope = growth + 1
     slope += out

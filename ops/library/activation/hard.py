@@ -116,12 +116,15 @@ def hard_swish(x: Array, *, out: Array) -> None:
 @pointwise("HardSwishGradient(X, dY) -> dX", inplace=[(1, 0)], flops=5, domain={"X": _PAST_THE_KINKS})
 def hard_swish_gradient(x: Array, dy: Array, *, out: Array) -> None:
     """0 where X ≤ −3, dY where X ≥ 3, and dY · (2X + 3) / 6 between."""
-    np.minimum(x, filled(3, x), out=out)
+    held = x.clip(-3, 3)
+    # The line's offset is 1.5 between the kinks, 0 at 3 and 3 at −3.
+    np.trunc(np.divide(held, 3, out=out), out=out)
+    out *= -1.5
     out += 1.5
+    out += held
     out *= 1 / 3
-    out -= np.multiply(x >= 3, x.dtype.type(0.5))
     out *= dy
-    keep(~(x <= -3), out, out)
+    patch(out != out, lambda x, result: np.where(x <= -3, 0, result), x, out, out=out)
 
 
 def _check_bias(x: Spec, *, bias: float) -> None:

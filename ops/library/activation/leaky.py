@@ -9,7 +9,7 @@ from ops.library.activation.rectifier import relu
 from ops.library.math.libnd4j import backprop, float_valued
 from ops.spec import require_broadcasts_to, require_shape
 from ops.summation import sum_to_shape
-from ops.vector import blockwise, filled, keep, patch, scaled, select
+from ops.vector import blockwise, keep, scaled, select, unstretched
 from opserve.dtypes import ALL, FLOATS, WIDE_INTEGERS
 
 _FEATURE_MAPS = (8, 64, 48, 48)
@@ -19,7 +19,6 @@ _FEATURE_MAPS = (8, 64, 48, 48)
     "LeakyRelu(X) -> Y",
     onnx=True,
     aliases=["lrelu"],
-    one_pass=True,
     flops=2,
     gradient=Node("lrelu_bp", I(0), GO(0)),
     example=Sample([-1.0, 2.0], alpha=0.1),
@@ -32,7 +31,7 @@ def leaky_relu(x: Array, *, out: Array, alpha: float = 0.01) -> None:
     if alpha == 0:
         relu(x, out=out)
     elif 0 < alpha <= 1:
-        np.maximum(x, scaled(x, alpha), out=out)
+        np.maximum(x, scaled(x, alpha, out), out=out)
     else:
         select(x < 0, scaled(x, alpha), x, out)
 
@@ -96,13 +95,12 @@ def prelu(x: Array, slope: Array, *, out: Array) -> None:
 
     slope: The slopes on the negative side, which broadcast to the shape of X.
     """
-    zeros = filled(0, x)
-    side = np.minimum(x, zeros)
-    side *= slope
-    np.maximum(x, zeros, out=out)
-    # A slope that is not finite must not reach the positive side.
-    patch(side != side, lambda x, slope: np.where(x < 0, x * slope, 0), x, slope, out=side)
-    out += side
+    np.multiply(x, slope, out=out)
+    slopes = unstretched(slope)
+    if x.dtype.kind == "f" and slopes.size < x.size and slopes.all() and np.abs(slopes).max() <= 1:
+        np.maximum(x, out, out=out)
+    else:
+        select(x < 0, out, x, out)
 
 
 @pointwise("PReluInputGradient(X, slope, dY) -> dX", broadcast=True, inplace=[(2, 0)], one_pass=True, flops=2)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ops import GO, Array, I, Node, pointwise
 from ops.library.math import elementary
+from ops.library.math.hyperbolic import tanh_bp
 from ops.library.math.libnd4j import backprop, float_valued
 from ops.vector import filled
 
@@ -35,10 +36,8 @@ def sigmoid(x: Array, *, out: Array) -> None:
 @backprop("sigmoid_bp", flops=5)
 def sigmoid_bp(x: Array, dy: Array, *, out: Array) -> None:
     """epsilon · sigmoid(X) · sigmoid(−X), which stays accurate in the tails."""
-    np.abs(x, out=out)
-    np.negative(out, out=out)
-    elementary.logistic_slope(out)
-    out *= dy
+    tanh_bp(x * 0.5, dy, out=out)
+    out *= 0.25
 
 
 @pointwise("SigmoidGradient(Y, dY) -> dX", inplace=[(1, 0)], flops=3, domain={"Y": (0, 1)})

@@ -41,15 +41,6 @@ def one_minus_square(x: Array, out: Array) -> None:
     out *= 1 + x
 
 
-def logistic_slope(t: Array) -> None:
-    """Replace t ≤ 0 with eᵗ / (1 + eᵗ)²."""
-    np.exp(t, out=t)
-    divisor = t + 2
-    divisor *= t
-    divisor += 1
-    t /= divisor
-
-
 def _half_sum(x: Array, sign: float, out: Array) -> None:
     """(exp |x| + sign · exp −|x|) / 2."""
     np.abs(x, out=out)

@@ -53,11 +53,9 @@ def tanh(x: Array, *, out: Array) -> None:
 @backprop("tanh_bp", aliases=["TanhGrad"], flops=4)
 def tanh_bp(x: Array, dy: Array, *, out: Array) -> None:
     """epsilon · sech² X, which stays accurate in the tails."""
-    np.abs(x, out=out)
-    out *= -2
-    elementary.logistic_slope(out)
-    out *= 4
-    out *= dy
+    elementary.cosh(x, out)
+    # The square of cosh would overflow while the result is still above 0.
+    np.divide(dy / out, out, out=out)
 
 
 @pointwise("TanhGradient(Y, dY) -> dX", inplace=[(1, 0)], flops=4, domain={"Y": (-1, 1)})

@@ -52,9 +52,8 @@ def absolute(x: Array, *, out: Array) -> None:
 @pointwise("AbsGradient(X, dY) -> dX")
 def abs_gradient(x: Array, dy: Array, *, out: Array) -> None:
     """dY where X > 0, −dY where X < 0, and 0 at 0."""
-    np.copyto(out, dy)
+    keep(x != 0, dy, out)
     flip_sign(x, out)
-    keep(x != 0, out, out)
 
 
 @pointwise("Sign(input) -> output", types={"T": NUMBERS}, onnx=True, gradient=STEP, example=[-3.0, 0.0, 0.5])
