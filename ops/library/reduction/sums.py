@@ -79,7 +79,8 @@ def reduce_l2(x: Array, axes: Axes) -> Array:
     It is right even where the squares overflow or underflow. An integer norm is rounded down.
     """
     _, norm, unit = measure(x if x.dtype in FLOATS else x.astype(np.float64), axes, 2)
-    return norm * unit if x.dtype in FLOATS else norm.astype(np.uint64)
+    norm *= unit
+    return norm if x.dtype in FLOATS else norm.astype(np.uint64)
 
 
 @reduction_gradient("ReduceL2", reads="X", work=4096)

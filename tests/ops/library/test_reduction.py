@@ -30,6 +30,12 @@ def test_norm_of_extreme_magnitudes(dtype, unit):
     assert_allclose(slope("ReduceL2", x, [1]), [[0.6, -0.8], [0.6, 0.8], [0, 0]], tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8"])
+def test_integer_norms_beside_a_row_of_zeros(dtype):
+    x = np.array([[30, 40], [0, 0], [2, 3]], dtype)
+    assert value("ReduceL2", x, [1], keepdims=False).tolist() == [50, 0, 3]
+
+
 def test_norm_of_infinity():
     assert_array_equal(value("ReduceL2", [[INF, 1e300], [NAN, 1]], [1], keepdims=False), [INF, NAN])
 
