@@ -27,8 +27,8 @@ from opserve.dtypes import BY_NAME, FLOATS
 _DOC = f"""{WINDOW_DOC}
 X: The images, as (batch, channels, *spatial).
 ceil_mode: Keep a last window that overhangs the padded axis, unless it starts past the image.
-count_include_pad: Count the padding's cells in each mean, as zeros. The overhang of `ceil_mode` counts too,
-    unless `pads` is given.
+count_include_pad: Count the padding's cells in each mean, as zeros. The overhang of `ceil_mode` counts only
+    along a dilated axis.
 """
 _IMAGE = [[[[1.0, 3.0, 2.0, 0.0], [-1.0, 1.0, 4.0, 6.0]]]]
 
@@ -184,7 +184,7 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    counts = pooling.cell_counts(axes, count_include_pad, pads is not None, x.dtype)
+    counts = pooling.cell_counts(axes, count_include_pad, x.dtype)
     return _by_pieces(x, counts.shape, lambda part: pooling.sums(part, axes) / counts)
 
 
@@ -214,7 +214,7 @@ def average_pool_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(input_shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    counts = pooling.cell_counts(axes, count_include_pad, pads is not None, dy.dtype)
+    counts = pooling.cell_counts(axes, count_include_pad, dy.dtype)
     return _by_pieces(dy, input_shape[2:], lambda part: pooling.spread_sums(part / counts, axes))
 
 

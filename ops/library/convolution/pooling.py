@@ -98,15 +98,15 @@ def spread_sums(y: Array, axes: Axes) -> Array:
     return y
 
 
-def cell_counts(axes: Axes, with_padding: bool, pads_given: bool, dtype: DType) -> Array:
+def cell_counts(axes: Axes, with_padding: bool, dtype: DType) -> Array:
     """The divisor of each window's mean.
 
     What `ceil_mode` adds beyond the pads is not padding to PyTorch and onnxruntime, but it is to ONNX's test suite,
-    in a case without pads. Exporters always write pads, so it counts only where there are none.
+    in a case with dilations. PyTorch has no dilated mean, so it counts only along a dilated axis.
     """
     counts = np.ones((), dtype)
     for axis in axes:
-        end = axis.size + axis.after if pads_given else axis.extent
+        end = axis.size + axis.after if axis.dilation == 1 else axis.extent
         low, high = (-axis.before, end) if with_padding else (0, axis.size)
         starts = np.arange(axis.windows) * axis.stride - axis.before
         first, stop = (-((starts - edge) // axis.dilation) for edge in (low, high))

@@ -18,10 +18,9 @@ def test_random_attributes_agree_with_onnxruntime(name):
     while compared < 100:
         sample = sample_of(find(name), draw, FLOAT32)
         attrs, (x,) = sample.attrs, sample.inputs
-        auto_pad = attrs.get("auto_pad", "NOTSET")
-        if auto_pad == "NOTSET":
-            attrs.setdefault("pads", [0] * 2 * (x.ndim - 2))
-        else:
+        if attrs.get("count_include_pad") and attrs["ceil_mode"]:
+            attrs.pop("dilations", None)  # There onnxruntime departs from ONNX's test suite.
+        if attrs.get("auto_pad", "NOTSET") != "NOTSET":
             # With auto_pad, onnxruntime departs from ONNX's formulas for these.
             attrs["ceil_mode"] = False
             attrs.pop("dilations", None)
@@ -72,10 +71,11 @@ def test_negative_integers_beat_the_padding():
     assert y.tolist() == [[[-128, -5, -5]]]
 
 
-def test_the_overhang_of_ceil_mode_counts_as_padding_only_without_pads():
-    x, attrs = np.ones((1, 1, 3)), {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
-    assert run("AveragePool", x, **attrs)[0].tolist() == [[[1, 0.5]]]
-    assert run("AveragePool", x, pads=[0, 0], **attrs)[0].tolist() == [[[1, 1]]]
+@pytest.mark.parametrize("pads", [{}, {"pads": [0, 0]}])
+def test_the_overhang_of_ceil_mode_counts_as_padding_only_along_a_dilated_axis(pads):
+    attrs = {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1, **pads}
+    assert run("AveragePool", np.ones((1, 1, 3)), **attrs)[0].tolist() == [[[1, 1]]]
+    assert run("AveragePool", np.ones((1, 1, 4)), dilations=[2], **attrs)[0].tolist() == [[[1, 0.5]]]
 
 
 def test_a_vast_window_costs_only_its_cells_in_the_image():
