@@ -54,6 +54,8 @@ def _calls(draw: st.DrawFn, op: Op) -> Sample:
     for name, attribute in op.attrs.items():
         if attribute.kind in _ATTRIBUTES and source.integer(0, 2 * len(op.attrs)) == 0:
             attrs[name] = draw(st.sampled_from(attribute.choices) if attribute.choices else _ATTRIBUTES[attribute.kind])
+        elif attribute.kind == "tensor" and isinstance(attrs.get(name), int | float):
+            attrs[name] = np.array(attrs[name], FLOAT64)  # On the wire a bare number is a tensor.
     odd_shape = draw(_SHAPES)
     for index, x in enumerate(inputs):
         change = source.integer(0, 7)
