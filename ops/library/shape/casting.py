@@ -5,8 +5,9 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, DType, Sample, op, pointwise
+from ops.halves import conversion_scratch, convert_into, converted
 from ops.library.shape.arguments import LARGE_TOKENS
-from opserve.dtypes import ALL, BFLOAT16, FLOAT64, NAMES, UNSIGNED, cast
+from opserve.dtypes import ALL, BFLOAT16, FLOAT64, NAMES, UNSIGNED
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -40,7 +41,7 @@ def cast_to(x: Array, *, out: Array, to: DType, saturate: bool = True, round_mod
     saturate: Concerns only ONNX's 8-bit floats, so it has no effect.
     round_mode: Concerns only ONNX's 8-bit floats, so it has no effect.
     """
-    out[...] = cast(x, to) if to == BFLOAT16 else x
+    convert_into(out, x)
 
 
 def _cast_like_samples(draw: Draw) -> Sample:
@@ -54,7 +55,7 @@ def _cast_like_samples(draw: Draw) -> Sample:
     onnx=True,
     view=True,
     shape_only=["target_type"],
-    scratch=lambda x, like: 24 * x.size if like.dtype == BFLOAT16 else 0,
+    scratch=lambda x, like: 24 * x.size if like.dtype == BFLOAT16 else conversion_scratch(x.size),
     gradient=GO(0),
     example=Sample([1.5, -2.5], [0.0]),
     samples=_cast_like_samples,
@@ -67,4 +68,4 @@ def cast_like(x: Array, like: Array, *, saturate: bool = True, round_mode: Round
     saturate: Concerns only ONNX's 8-bit floats, so it has no effect.
     round_mode: Concerns only ONNX's 8-bit floats, so it has no effect.
     """
-    return cast(x, like.dtype)
+    return converted(x, like.dtype)

@@ -1,11 +1,13 @@
 """The fast float16 conversions give NumPy's results, bit for bit."""
 
 import numpy as np
+import pytest
 
 from ops.halves import converted
-from opserve.dtypes import FLOAT16, FLOAT32
+from opserve.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(FLOAT16)
+FINITE = HALVES[np.isfinite(HALVES)]
 
 
 @np.errstate(all="ignore")
@@ -15,12 +17,13 @@ def assert_as_numpy(array, dtype):
 
 def test_widening_every_half_in_any_layout():
     square = HALVES.reshape(256, 256)
-    for array in (HALVES, square.T, square[::-1, ::2], np.broadcast_to(square[60], (99, 256))):
+    for array in (HALVES, FINITE, square.T, square[::-1, ::2], np.broadcast_to(square[60], (99, 256))):
         assert_as_numpy(array, FLOAT32)
 
 
-def test_narrowing_at_and_beside_every_tie():
-    exact = np.append(HALVES[:0x7C00].astype(FLOAT32), np.float32(65536))
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
+def test_narrowing_at_and_beside_every_tie(dtype):
+    exact = np.append(HALVES[:0x7C00], np.float32(65536)).astype(dtype)
     ties = (exact[1:] + exact[:-1]) / 2
     for values in (exact[:-1], ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)):
         assert_as_numpy(np.stack([values, -values]).T, FLOAT16)
@@ -30,3 +33,12 @@ def test_narrowing_any_bits():
     singles = np.random.default_rng(0).integers(0, 1 << 32, 1 << 18, np.uint32).view(FLOAT32)
     assert_as_numpy(singles, FLOAT16)
     assert_as_numpy(np.sort(singles), FLOAT16)
+
+
+@pytest.mark.parametrize("dtype", NAMES)
+@np.errstate(over="ignore")
+def test_to_and_from_every_other_dtype(dtype):
+    fitting = FINITE if dtype in FLOATS else FINITE[(FINITE >= 0) & (FINITE < 128)]
+    assert_as_numpy(fitting, dtype)
+    for bound in (60_000, 1 << 40):
+        assert_as_numpy(np.random.default_rng(0).integers(-bound, bound, 1 << 16).astype(dtype), FLOAT16)
