@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ops.call import Call, input_ports
-from ops.errors import FAILURES, OpError
+from ops.errors import FAILURES, KernelError, OpError
 from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
 from ops.graph.graph import Origin
 from ops.graph.trace import Step, Trace
 from ops.registry import find
 from ops.schema import Op
 from ops.spec import Spec
-from opserve.dtypes import FLOATS, DType, widened
+from opserve.dtypes import FLOAT32, FLOATS, HALVES, DType, widened
 
 
 def gradient_expressions(op: Op, forward: Forward) -> list[Expression]:
@@ -40,6 +40,12 @@ def _carriers(step: Step, varying: Container[int]) -> list[tuple[int, int]]:
     return [(k, x) for k, x in enumerate(step.inputs) if x is not None and x in varying and not ports[k].no_gradient]
 
 
+def _miswired(step: Step, fault: str) -> Exception:
+    """The op's author is at fault, and not the caller."""
+    detail = f"{fault} The fault is in the gradient maker of {step.call.op.name}."
+    return step.origin.blame(KernelError("op_failed", detail))
+
+
 class Backward:
     """Gradients of half-precision values travel as float32 and are rounded once, at the end."""
 
@@ -48,6 +54,7 @@ class Backward:
         self._gradients: dict[int, int] = {}
         self._expressions: dict[tuple[Call, tuple[bool, ...]], tuple[Forward, list[Expression]]] = {}
         self._attrs: dict[tuple[Call, Node], dict[str, Any]] = {}
+        self._recomputed: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._casts: dict[tuple[int, DType], int] = {}
 
     def run(self, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> list[int]:
@@ -101,14 +108,7 @@ class Backward:
         if expression is None:
             return None
         if isinstance(expression, Wire):
-            value = (step.inputs if expression.role == "I" else step.outputs)[expression.index]
-            if value is None:
-                return None
-            if expression.role != "GO":
-                return self._cast(value, widened(trace.specs[value].dtype))
-            if value in self._gradients:
-                return self._gradients[value]
-            return trace.filled(forward.outputs[expression.index], 0)
+            return self._wired(expression, step, forward)
         if not isinstance(expression, (Node, NodeOutput)):
             return trace.constant(np.asarray(expression))
         node, index = (expression, 0) if isinstance(expression, Node) else (expression.node, expression.index)
@@ -118,12 +118,48 @@ class Backward:
             inputs = [
                 None if k in untyped else self._emit(x, step, forward, emitted) for k, x in enumerate(node.inputs)
             ]
+            if (attrs := self._attrs.get((step.call, node))) is None:
+                try:
+                    op.check_arity([value is not None or k in untyped for k, value in enumerate(inputs)])
+                    attrs = self._attrs[step.call, node] = op.read_attrs(node_attrs(node, forward))
+                except OpError as error:
+                    raise _miswired(step, error.detail) from None
             for position, numbers in untyped.items():
                 inputs[position] = trace.constant(np.array(numbers, trace.demanded(op, inputs, position)))
-            if (attrs := self._attrs.get((step.call, node))) is None:
-                attrs = self._attrs[step.call, node] = op.read_attrs(node_attrs(node, forward))
             emitted[node] = trace.add(op, inputs, attrs, step.origin, node.num_outputs)
+        if not 0 <= index < len(emitted[node]):
+            raise _miswired(step, f"{node.op} has no output {index}.")
         return emitted[node][index]
+
+    def _wired(self, wire: Wire, step: Step, forward: Forward) -> int | None:
+        values = step.inputs if wire.role == "I" else step.outputs
+        if not 0 <= wire.index < len(values):
+            raise _miswired(step, f"The call has no {wire}.")
+        if (value := values[wire.index]) is None:
+            return None
+        if wire.role == "GO":
+            return (
+                self._gradients[value]
+                if value in self._gradients
+                else self._trace.filled(forward.outputs[wire.index], 0)
+            )
+        if wire.role == "O" and self._trace.specs[value].dtype in HALVES:
+            value = self._unrounded(step)[wire.index]
+        return self._widened(value)
+
+    def _unrounded(self, step: Step) -> tuple[int, ...]:
+        """The outputs computed again in float32. In half precision they may have overflowed, or lost what matters."""
+        call = step.call
+        ports = input_ports(call.op, len(step.inputs))
+        halves = [port for port, x in zip(ports, call.inputs, strict=True) if x is not None and x.dtype in HALVES]
+        if call.op.moves_data or not halves or not all(FLOAT32 in port.dtypes for port in halves):
+            return step.outputs
+        if step.outputs not in self._recomputed:
+            inputs = [None if value is None else self._widened(value) for value in step.inputs]
+            self._recomputed[step.outputs] = self._trace.add(
+                call.op, inputs, call.attrs, step.origin, call.output_count
+            )
+        return self._recomputed[step.outputs]
 
     def _accumulate(self, value: int, gradient: int, origin: Origin) -> None:
         trace = self._trace
@@ -134,6 +170,9 @@ class Backward:
         if value in self._gradients:
             (gradient,) = trace.add(find("Add"), [self._gradients[value], gradient], {}, origin)
         self._gradients[value] = gradient
+
+    def _widened(self, value: int) -> int:
+        return self._cast(value, widened(self._trace.specs[value].dtype))
 
     def _cast(self, value: int, dtype: DType) -> int:
         if self._trace.specs[value].dtype == dtype:

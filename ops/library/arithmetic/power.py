@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Spec, pointwise, require
+from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Spec, pointwise, require
 from ops.library.arithmetic.broadcasting import broadcast_size
 from ops.vector import uniform
 from opserve.dtypes import FLOAT64, FLOATS, INDICES, INT64, NUMBERS
@@ -67,11 +67,9 @@ def _work(*inputs: Spec | None) -> int:
 
 
 def _gradient(call: Forward) -> Gradients:
-    # The forward result is not used, as it may have been rounded to half precision.
-    power = Node("Pow", I(0), I(1))
     return [
-        Node("PowBaseGradient", GO(0), I(0), I(1), power if call.inputs[1].size > 1 else None),
-        Node("PowExponentGradient", GO(0), I(0), power),
+        Node("PowBaseGradient", GO(0), I(0), I(1), O(0) if call.inputs[1].size > 1 else None),
+        Node("PowExponentGradient", GO(0), I(0), O(0)),
     ]
 
 

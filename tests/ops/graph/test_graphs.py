@@ -1,13 +1,15 @@
 """What a graph means: names, order, gradients, Jacobians, shapes that depend on data, and its errors."""
 
+import dataclasses
+import re
 import sys
 
 import numpy as np
 import pytest
 
-from ops import OpError, Spec
+from ops import GO, I, Node, O, OpError, Spec
 from ops.budget import Budget
-from ops.errors import LimitError
+from ops.errors import KernelError, LimitError
 from ops.graph.graph import graph_of_op
 from ops.graph.question import Question
 from ops.local import Function
@@ -85,6 +87,38 @@ def test_gradients_of_half_precision_are_rounded_once():
     nodes = [("Identity", "x", "y")] + [("Add", "y x", "y")] * 2100
     gradient = Function(graph("x", nodes, "y")).gradient([np.float16([0])]).gradients["x"]
     np.testing.assert_array_equal(gradient, np.float16([2101]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "dy", "expected"),
+    [
+        ("Exp", [12.0], [2.0**-10], [np.exp(12) / 1024]),  # The output overflows.
+        ("Exp", [-20.0], [2.0**15], [np.exp(-20) * 2**15]),  # It underflows.
+        ("Softmax", [0.0, -10.0], [1024.0, 0.0], np.array([256, -256]) / np.cosh(5) ** 2),  # It rounds to 1.
+    ],
+)
+def test_a_gradient_never_reads_an_output_that_was_rounded_to_half_precision(name, x, dy, expected):
+    function = Function(graph("x", [(name, "x", "y")], "y"))
+    gradient = function.gradient([np.float16(x)], {"y": np.float16(dy)}).gradients["x"]
+    np.testing.assert_allclose(gradient, expected, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("maker", "words"),
+    [
+        (Node("Mul", GO(0)), "Mul takes 2 inputs"),
+        (Node("Neg", GO(0), 2.0), "Neg takes 1 input"),
+        (Node("Mul", GO(0), None), "Mul needs the input B"),
+        (Node("Neg", GO(0), alpha=1), "Neg has no attribute 'alpha'"),
+        (Node("Mul", GO(0), I(1)), "The call has no I(1)"),
+        (Node("Mul", GO(1), O(0)), "The call has no GO(1)"),
+        ([Node("Neg", GO(0)).output(1)], "Neg has no output 1"),
+    ],
+)
+def test_a_miswired_gradient_maker_is_blamed(maker, words):
+    op = dataclasses.replace(find("Sinh"), gradient=maker)
+    with pytest.raises(KernelError, match=f"{re.escape(words)}.* gradient maker of Sinh"):
+        Function(graph_of_op(op, [True], {})).gradient([X])
 
 
 def test_the_jacobian_has_the_outputs_shape_and_then_the_inputs():
