@@ -115,7 +115,9 @@ class Translation:
             (self._target.weights[node.output[0]],) = attrs.values()
             return
         self._types.pending.append((node, opsets))
-        named = NamedNode(node.op_type, _trimmed(node.input), _trimmed(node.output), attrs, origin)
+        # The number of Split's outputs, named or not, decides their sizes.
+        outputs = [*node.output] if node.op_type == "Split" else _trimmed(node.output)
+        named = NamedNode(node.op_type, _trimmed(node.input), outputs, attrs, origin)
         try:
             add_upgraded(named, opsets[""], self._target)
         except (LookupError, TypeError, ValueError):

@@ -92,6 +92,20 @@ def _over_trailing_axes(node: Rewrite) -> None:
         node.inputs[0] = node.before("Flatten", node.inputs[0], axis=axis)
 
 
+def _clip(node: Rewrite) -> None:
+    """A bound that was left out was the end of float32's range."""
+    largest = np.finfo(FLOAT32).max
+    node.attrs = {"min": -largest, "max": largest} | node.attrs
+    _became_inputs(floats=["min", "max"])(node)
+
+
+def _squeeze(node: Rewrite) -> None:
+    """An empty list of axes meant all that have size 1."""
+    if node.attrs.get("axes") == []:
+        del node.attrs["axes"]
+    _AXES(node)
+
+
 def _split_evenly(node: Rewrite) -> None:
     node.inputs[1:] = [name for name in node.inputs[1:] if name and not node.is_empty(name)]
     if len(node.inputs) == 1:
@@ -150,9 +164,12 @@ def _first_resize(node: Rewrite) -> None:
 def _second_resize(node: Rewrite) -> None:
     """An empty tensor stood for an input that is left out, and one mode has since been dropped."""
     node.inputs[1:] = [None if node.is_empty(name) else name for name in node.inputs[1:]]
-    dropped = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "mode": "nearest", "nearest_mode": "floor"}
-    if dropped.items() <= ({"mode": "nearest"} | node.attrs).items():
-        node.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil")
+    dropped = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "mode": "nearest"}
+    # Its coordinates lie half a pixel beyond those of half_pixel, which another rounding makes up for.
+    roundings = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
+    rounding = roundings.get(node.attrs.get("nearest_mode", "round_prefer_floor"))
+    if rounding and dropped.items() <= ({"mode": "nearest"} | node.attrs).items():
+        node.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
 
 
 _AXES = _became_inputs(["axes"])
@@ -160,7 +177,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 
 UPGRADES: dict[str, dict[int, Upgrade]] = {
     "BatchNormalization": {14: _batch_normalization},
-    "Clip": {11: _became_inputs(floats=["min", "max"])},
+    "Clip": {11: _clip},
     "Dropout": {10: _dropout_mask, 12: _dropout_ratio},
     "GroupNormalization": {21: _group_normalization},
     "OneHot": {11: _one_hot},
@@ -170,7 +187,7 @@ UPGRADES: dict[str, dict[int, Upgrade]] = {
     "Scatter": {NEWEST_OPSET + 1: _scatter},
     "Slice": {10: _became_inputs(["starts", "ends", "axes"])},
     "Split": {13: _became_inputs(["split"]), 18: _split_evenly},
-    "Squeeze": {13: _AXES},
+    "Squeeze": {13: _squeeze},
     "TopK": {10: _became_inputs(["k"])},
     "Unsqueeze": {13: _AXES},
     "Upsample": {NEWEST_OPSET + 1: _upsample},

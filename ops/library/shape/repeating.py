@@ -13,7 +13,7 @@ from opserve.dtypes import ALL
 
 
 def _expand_shape(x: Tensor, shape: Array) -> Shape:
-    sizes = checked_sizes(listed(shape, "shape"), "shape")
+    sizes = checked_sizes(listed(np.atleast_1d(shape), "shape"), "shape")
     fits = all(own == size or 1 in (own, size) for own, size in zip(x.shape[::-1], sizes[::-1], strict=False))
     require(fits, "shape", f"needs shape to broadcast with that of input, {list(x.shape)}.")
     return broadcast_shape(x.shape, sizes, "shape")

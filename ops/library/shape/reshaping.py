@@ -111,7 +111,7 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 def _squeeze_shape(data: Tensor, axes: Array | None) -> Shape:
     if axes is None:
         return tuple(size for size in data.shape if size != 1)
-    dropped = checked_axes(listed(axes, "axes"), data.ndim)
+    dropped = checked_axes(listed(np.atleast_1d(axes), "axes"), data.ndim)
     single = all(data.shape[axis] == 1 for axis in dropped)
     require(single, "axes", f"can only remove axes of size 1, but data has the shape {list(data.shape)}.")
     return tuple(size for axis, size in enumerate(data.shape) if axis not in dropped)
@@ -144,7 +144,7 @@ def squeeze(data: Array, axes: Array | None) -> Array:
 
 def _unsqueeze_shape(data: Tensor, axes: Array) -> Shape:
     rank = data.ndim + axes.size
-    added, sizes = checked_axes(listed(axes, "axes"), rank), iter(data.shape)
+    added, sizes = checked_axes(listed(np.atleast_1d(axes), "axes"), rank), iter(data.shape)
     return tuple(1 if axis in added else next(sizes) for axis in range(rank))
 
 

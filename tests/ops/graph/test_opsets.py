@@ -27,6 +27,7 @@ CASES = [
     *(case(op, [9, 12], **attrs) for op in UPGRADES if "Reduce" in op for attrs in ({"axes": [1, 3]}, {"keepdims": 0})),
     case("ReduceMean", [17], axes=[-1], keepdims=0),
     *(case("Clip", [9, 10], **bounds) for bounds in ({}, {"min": -0.5}, {"max": 0.1}, {"min": 0.0, "max": 1.0})),
+    *(case("Clip", [10], x=np.float32([-np.inf, 1, np.inf]), **bounds) for bounds in ({}, {"min": 0.0})),
     case("Pad", [9, 10], pads=[0, 0, 1, 2, 0, 1, 0, -1], value=1.5),
     case("Pad", [10], outputs=[np.float64], x=X.astype(np.float64), pads=[0, 0, 1, 2, 0, 0, 2, 1], value=0.5),
     case("Pad", [10], pads=[0, 0, 1, 2, 0, 0, 2, 1], mode="reflect"),
@@ -37,6 +38,8 @@ CASES = [
     case("Split", [13], {"split": [1, 3]}, [np.float32] * 2, axis=1),
     *(case("Squeeze", [9, 12], x=normal(1, 3, 1), **attrs) for attrs in ({}, {"axes": [2]})),
     case("Unsqueeze", [9, 12], axes=[0, 3]),
+    case("Unsqueeze", [13], {"axes": 1}),
+    case("Expand", [13], {"shape": 3}, x=normal(2, 1)),
     case("TopK", [9], outputs=[np.float32, np.int64], k=2, axis=1),
     case("Dropout", [9, 11], ratio=0.7),
     case("BatchNormalization", [9, 14], CHANNELS, epsilon=0.1),
@@ -47,12 +50,16 @@ CASES = [
         for mode in ("nearest", "linear")
     ),
     case("Resize", [11], {"roi": NOTHING, "scales": NOTHING, "sizes": [2, 4, 7, 3]}, mode="linear"),
-    case(
-        "Resize",
-        [11],
-        {"roi": NOTHING, "scales": np.float32([1, 1, 2, 0.5])},
-        coordinate_transformation_mode="tf_half_pixel_for_nn",
-        nearest_mode="floor",
+    *(
+        case(
+            "Resize",
+            [11],
+            {"roi": NOTHING, "scales": np.float32([1, 1, *scales])},
+            coordinate_transformation_mode="tf_half_pixel_for_nn",
+            **rounding,
+        )
+        for rounding in ({"nearest_mode": "floor"}, {})
+        for scales in [(2, 0.5), (2.5, 3), (1, 2)]
     ),
     case("MeanVarianceNormalization", [9, 13, 18]),
 ]
@@ -63,6 +70,18 @@ def test_an_old_node_agrees_with_onnxruntime(proto, x):
     expected = by_onnxruntime(proto, {"x": x})
     for result, wanted in zip(loaded(proto).run([x]).values(), expected, strict=True):
         np.testing.assert_allclose(result, wanted, 1e-5, 1e-5, strict=True)
+
+
+def test_squeeze_with_an_empty_list_of_axes_dropped_every_single_axis():
+    squeeze = node("Squeeze", "x", "y")
+    squeeze.attribute.append(onnx.helper.make_attribute("axes", [], attr_type=onnx.AttributeProto.INTS))
+    assert loaded(model([squeeze], ["x"], ["y"], opset=11)).run([normal(1, 3, 1)])["y"].shape == (3,)
+
+
+@pytest.mark.parametrize(("opset", "attrs"), [(11, {}), (11, {"split": [2, 2]}), (13, {}), (18, {"num_outputs": 2})])
+def test_an_unnamed_last_output_of_split_still_takes_its_part(opset, attrs):
+    split = onnx.helper.make_node("Split", ["x"], ["y", ""], **attrs)
+    assert loaded(model([split], ["x"], ["y"], opset=opset)).run([np.float32([1, 2, 3, 4])])["y"].tolist() == [1, 2]
 
 
 def test_one_hot_counts_negative_indices_from_the_back_only_since_opset_11():
