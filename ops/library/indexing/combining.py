@@ -17,13 +17,15 @@ def _accumulator(combine: np.ufunc, dtype: DType) -> DType:
 
 
 def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array, blank: bool = False) -> Array:
-    """Update and return a contiguous `target`. A `blank` one holds only the identity of `combine`."""
+    """Update and return a contiguous `target`. A `blank` one holds only zeros, and is added to."""
     outer, count, inner = places.grid
     grid, values = target.reshape(places.grid), places.aligned(values)
     wide = _accumulator(combine, target.dtype)
     if outer * inner <= LANES and len(places.positions) * _SPARSE >= count:
         for row, column in np.ndindex(outer, inner):
-            lane = grid[row, :, column].astype(wide, copy=False)
+            lane = grid[row, :, column]
+            if wide != lane.dtype:
+                lane = np.zeros(count, wide) if blank else lane.astype(wide)
             combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))
             grid[row, :, column] = lane
         return target

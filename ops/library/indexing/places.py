@@ -13,7 +13,7 @@ from ops.spec import checked_axis
 # Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
 _BATCH = 65_536
 # Indices of single elements are taken about this many at a time.
-_SLAB = 131_072
+_SLAB = 65_536
 
 
 class Places(NamedTuple):
@@ -107,6 +107,9 @@ def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[sl
     offsets = np.zeros((), np.int64)
     for k, size in enumerate((step, *indices.shape[1:])):
         offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
+    if 1 < step <= len(indices) // 4:
+        # NumPy adds a broadcast operand more slowly, so one that serves several slabs is written out.
+        offsets = np.broadcast_to(offsets, (step, *indices.shape[1:])).copy()
     for start in range(0, len(indices), step):
         checkpoint()
         rows = slice(start, min(start + step, len(indices))) if axis else slice(None)
