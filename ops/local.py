@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.budget import Budget
+from ops.errors import OpError
 from ops.graph.graph import Graph, graph_of_op
 from ops.graph.plan import Plan, get_plan
 from ops.graph.question import Key, Question
 from ops.registry import find
 from ops.spec import Tensor
 from opserve.dtypes import Array
+
+_VALUE = Question()
 
 
 class Result(NamedTuple):
@@ -27,22 +30,26 @@ class Function:
         self._budget = budget or Budget()
 
     def _named(self, inputs: Sequence[Any] | Mapping[str, Any]) -> Mapping[str, Any]:
-        if isinstance(inputs, Mapping):
+        # Asking whether a list is a Mapping would take a tenth of a small call.
+        if not isinstance(inputs, (list, tuple)) and isinstance(inputs, Mapping):
             return inputs
-        return dict(zip(self.graph.inputs, [x for x in inputs if x is not None], strict=True))
+        names = self.graph.inputs
+        if len(inputs) != len(names):
+            inputs = [x for x in inputs if x is not None]
+            if len(inputs) != len(names):
+                raise OpError("arity", f"There are {len(inputs)} inputs for {len(names)} names.", ("inputs",))
+        return dict(zip(names, inputs))  # noqa: B905
 
-    def _answer(
-        self, question: Question, inputs: Mapping[str, Array], seeds: Mapping[Key, Array], overwrite: bool = False
-    ) -> Result:
+    def _checked_plan(self, question: Question, inputs: Mapping[str, Array], seeds: Mapping[Key, Array]) -> Plan:
         plan = get_plan(self.graph, question, inputs, seeds, self._budget)
         self._budget.check(plan.memory, plan.work)
-        results = plan.run([*inputs.values(), *seeds.values()], overwrite)
-        count = len(plan.outputs)
-        return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results[count:])))  # noqa: B905
+        return plan
 
     def run(self, inputs: Sequence[Array | None] | Mapping[str, Array], overwrite: bool = False) -> dict[str, Array]:
         """The outputs, which may be views of the inputs. `overwrite` gives up the inputs, which must not overlap."""
-        return self._answer(Question(), self._named(inputs), {}, overwrite).outputs
+        named = self._named(inputs)
+        plan = self._checked_plan(_VALUE, named, {})
+        return dict(zip(plan.outputs, plan.run([*named.values()], overwrite)))  # noqa: B905
 
     def gradient(
         self,
@@ -52,7 +59,10 @@ class Function:
         jacobian: bool = False,
     ) -> Result:
         question = Question(None, True, None if wrt is None else tuple(wrt), jacobian)
-        return self._answer(question, self._named(inputs), output_grads or {})
+        named, seeds = self._named(inputs), output_grads or {}
+        plan = self._checked_plan(question, named, seeds)
+        results = iter(plan.run([*named.values(), *seeds.values()]))
+        return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results)))  # noqa: B905
 
     def plan(self, inputs: Sequence[Tensor | None] | Mapping[str, Tensor], differentiate: bool = False) -> Plan:
         return get_plan(self.graph, Question(differentiate=differentiate), self._named(inputs), {}, self._budget)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,13 @@ class Plan:
     @np.errstate(all="ignore")
     def run(self, given: Sequence[Given], overwrite: bool = False) -> list[Array]:
         """The outputs and then the gradients. They may share memory with the inputs, the plan and each other."""
-        arrays = [x if isinstance(x, np.ndarray) else x.typed(dtype) for x, dtype in zip(given, self.feeds)]  # type: ignore[union-attr]  # noqa: B905
+        arrays: Sequence[Any] = given
+        for x in given:
+            if not isinstance(x, np.ndarray):
+                arrays = [
+                    x if isinstance(x, np.ndarray) else x.typed(t) for x, t in zip(arrays, self.feeds, strict=True)
+                ]
+                break
         return self.program.run(arrays, overwrite)
 
 
@@ -70,7 +77,7 @@ def _keyed(graph: Graph, name: str, given: Given) -> bool:
 
 def plan_key(graph: Graph, question: Question, inputs: Mapping[str, Given], seeds: Mapping[Key, Given]) -> Hashable:
     key: list[Hashable] = [graph.identity, question, len(inputs)]
-    for name, x in (*inputs.items(), *seeds.items()):
+    for name, x in (*inputs.items(), *seeds.items()) if seeds else inputs.items():
         key += (name, x.shape, x.dtype if isinstance(x, (np.ndarray, Spec)) else ("untyped", x.boolean))
     for name in graph.deciding:
         if name in inputs and _keyed(graph, name, x := inputs[name]):

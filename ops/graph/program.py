@@ -1,6 +1,7 @@
 """Steps turned into something that runs: elementwise runs fused, buffers reused, values freed after their last use."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]
 
-# Nearly all the time of these ops goes into finding a shape, which the plan knows.
-_RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+# Nearly all the time of these ops goes into finding and checking a shape, which the plan knows.
+_RESHAPES = frozenset({"Flatten", "Identity", "identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
 class Optimisations(NamedTuple):
@@ -29,9 +30,9 @@ class Instruction(NamedTuple):
     run: Run
     run_overwriting: Run
     """The same, but free to overwrite the program's inputs too."""
-    reads: tuple[int | None, ...]
-    writes: tuple[int, ...]
-    frees: tuple[int, ...]
+    reads: list[int]
+    """Registers, as are `frees`."""
+    frees: list[int]
     origin: Origin
     """Blank for a chain, whose links name their own nodes."""
 
@@ -48,16 +49,20 @@ class Program:
         results: Sequence[int],
         optimisations: Optimisations,
     ) -> None:
-        self._inputs = inputs
-        self._results = results
         groups = grouped(steps) if optimisations.fuse else [[step] for step in steps]
         lifetimes = Lifetimes(groups, specs, set(inputs), constants, results)
         last_use = lifetimes.last_use
-        self._constants: dict[int | None, Array | None] = {None: None}
-        self._constants.update((value, _sealed(array)) for value, array in constants.items() if value in last_use)
+        # A run holds its values in a list of registers: the inputs, None, the constants, and then each write in turn.
+        register: dict[int | None, int] = {value: index for index, value in enumerate((*inputs, None))}
+        self._constants: list[Array | None] = [None]
+        for value, array in constants.items():
+            if value in last_use and value not in register:
+                register[value] = len(register)
+                self._constants.append(_sealed(array))
+        count = len(register)
 
         self._instructions: list[Instruction] = []
-        scratch = []
+        scratch, written = [], []
         run: Run
         overwriting: Run
         reads: tuple[int | None, ...]
@@ -79,27 +84,30 @@ class Program:
                 reshapes = optimisations.fold and call.op.name in _RESHAPES
                 run = overwriting = _reshaping(call.outputs[0].shape) if reshapes else call.array_kernel
                 scratch.append(call.scratch)
-            frees = {value for value in (*reads, *writes) if value is not None and last_use.get(value, time) == time}
-            self._instructions.append(Instruction(run, overwriting, reads, writes, tuple(frees), origin))
+            register.update(zip(writes, itertools.count(count)))
+            count += len(writes)
+            frees = [register[x] for x in (*reads, *writes) if x is not None and last_use.get(x, time) == time]
+            self._instructions.append(Instruction(run, overwriting, [register[x] for x in reads], frees, origin))
+            written.append(writes)
+        self._results = [register[value] for value in results]
         self.work = sum(step.call.work for step in steps)
-        self.memory = lifetimes.peak([instruction.writes for instruction in self._instructions], scratch)
+        self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""
 
     def __len__(self) -> int:
         return len(self._instructions)
 
     def run(self, arrays: Sequence[Array], overwrite: bool = False) -> list[Array]:
-        values: dict[Any, Any] = self._constants.copy()
-        values.update(zip(self._inputs, arrays))  # noqa: B905
-        fetch = values.__getitem__
-        for run, run_overwriting, reads, writes, frees, origin in self._instructions:
+        registers: list[Any] = [*arrays, *self._constants]
+        fetch = registers.__getitem__
+        for run, run_overwriting, reads, frees, origin in self._instructions:
             checkpoint()
             try:
-                values.update(zip(writes, (run_overwriting if overwrite else run)([*map(fetch, reads)])))  # noqa: B905
+                registers += (run_overwriting if overwrite else run)([*map(fetch, reads)])
             except OpError as error:
                 raise origin.blame(error)  # noqa: B904
-            for value in frees:
-                del values[value]
+            for index in frees:
+                registers[index] = None
         return [*map(fetch, self._results)]
 
 

@@ -14,7 +14,7 @@ from opserve.dtypes import FLOAT32, HALVES, Array
 
 
 def as_weight(array: Array) -> Array:
-    """The array read-only and in memory of its own, which tells a kernel that it may cache a repacked form."""
+    """The array read-only and in memory of its own, by which a kernel can tell a weight from a request's data."""
     if array.base is not None:
         array = np.array(array, order="C")
     array.flags.writeable = False
