@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from app.cli.failure import MISUSED, CommandError
 from app.cli.results import named_tensor
 from app.cli.terminal import with_progress
 from app.describe import json_value
@@ -14,9 +15,8 @@ from ops.sample import Draw, Sample
 from ops.sampling import function_of, sample_of
 from ops.schema import Op, spread
 from opserve import __version__
-from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, DType, cast
+from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, DType, cast, parse_dtype
 from opserve.packing import pack_json
-from opserve.wire import read_dtype
 
 # Room for another implementation's order of summation, which matters more than its last digit.
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
@@ -24,7 +24,10 @@ _TRIES = 200
 
 
 def write_cases(ops: list[Op], count: int, dtype_name: str, seed: int, as_lists: bool, save: Path | None) -> None:
-    dtype = read_dtype(dtype_name, ())
+    try:
+        dtype = parse_dtype(dtype_name)
+    except ValueError as error:
+        raise CommandError(str(error), MISUSED) from None
     with save.open("wb") if save else contextlib.nullcontext(sys.stdout.buffer) as file:
         # Lines and a bar on one terminal would overwrite each other.
         for op in ops if file.isatty() else with_progress(ops):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from app.cli.failure import FAILED, CommandError, printable
+from app.cli.failure import MISUSED, CommandError, printable
 from opserve import __version__
 
 cli = Typer(
@@ -25,7 +25,7 @@ Url = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Family = Annotated[str | None, Option(metavar="NAME", help="Only the ops of this family.")]
-Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of the random calls.")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="The seed of the random calls.")]
 Internals = Annotated[bool, Option("--expose-internals", help="Allow the names of an .onnx file's inner values.")]
 Target = Annotated[
     str, Argument(metavar="TARGET", help="An op, a graph in a .json file, an .onnx file, or with --url a loaded model.")
@@ -234,15 +234,18 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("OPSERVE_TRACEBACK"):
             raise
-        print(f"opserve: {printable(_message(error))}", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, CommandError) else FAILED)
+        failure = _failure(error)
+        print(f"opserve: {printable(str(failure))}", file=sys.stderr)
+        sys.exit(failure.exit_code)
 
 
-def _message(error: Exception) -> str:
+def _failure(error: Exception) -> CommandError:
     if isinstance(error, CommandError):
-        return str(error)
+        return error
     if isinstance(error, MemoryError):
-        return f"This needs more memory than there is. {error}"
+        return CommandError(f"This needs more memory than there is. {error}")
+    if isinstance(error, OSError) and error.filename:
+        return CommandError(f"{error.filename}: {error.strerror}.", MISUSED)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return f"Unexpected {type(error).__name__}: {error}. OPSERVE_TRACEBACK=1 shows where."
+        return CommandError(f"{error.strerror}.")
+    return CommandError(f"Unexpected {type(error).__name__}: {error}. OPSERVE_TRACEBACK=1 shows where.")

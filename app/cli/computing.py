@@ -8,9 +8,8 @@ from app.cli.failure import MISUSED, CommandError
 from app.cli.reading import as_sent, read_attrs, read_json, read_tensors
 from app.cli.results import check_destination, print_results, save_results
 from app.cli.terminal import working
-from ops.errors import quoted
-
-_GRADIENT_FIELDS = ("output_grads", "wrt", "jacobian")
+from app.envelope import Differentiation
+from ops.errors import quoted, suggestion
 
 
 class Call(NamedTuple):
@@ -47,6 +46,7 @@ def _message(backend: Backend, call: Call) -> dict[str, Any]:
     if positional and named:
         named = _by_name(positional, named, backend.describe(call.target)["inputs"])
     if named and isinstance(message.get("inputs"), dict):
+        _refuse_unread(named, message)
         named = message["inputs"] | named
     seeds, named_seeds = read_tensors(call.output_grads)
     if seeds and named_seeds:
@@ -60,7 +60,8 @@ def _message(backend: Backend, call: Call) -> dict[str, Any]:
         "wrt": call.wrt,
         "jacobian": call.jacobian,
         "output_grads": named_seeds or seeds,
-        "inputs": named or positional,
+        # In a request several bare numbers may be meant as one list. Here they cannot be.
+        "inputs": named or [{"data": x} if type(x) in (int, float, bool) else x for x in positional],
     }
     count = {} if call.num_outputs is None else {"num_outputs": call.num_outputs}
     return message | count | {field: value for field, value in typed.items() if value}
@@ -75,6 +76,18 @@ def _by_name(positional: list[Any], named: dict[str, Any], ports: list[dict[str,
     return first | named
 
 
+def _refuse_unread(named: dict[str, Any], graph: dict[str, Any]) -> None:
+    """A misspelt name would leave the file's own value in force."""
+    try:
+        read = [*graph["inputs"], *graph["outputs"], *(x for node in graph["nodes"] for x in node.get("inputs") or ())]
+        unread = named.keys() - read
+    except (KeyError, TypeError, AttributeError):
+        return  # The graph is malformed, and will be refused for that.
+    if unread:
+        hint = suggestion(min(unread), [name for name in read if isinstance(name, str)])
+        raise CommandError(f"The graph has no input {quoted(min(unread))}.{hint}", MISUSED)
+
+
 def _graph(file: str, verb: Verb) -> dict[str, Any]:
     """A graph's file is a request to /v1/graph or /v1/graph/gradient, whose inputs may be left to the command line."""
     request = read_json(file)
@@ -85,4 +98,5 @@ def _graph(file: str, verb: Verb) -> dict[str, Any]:
             request[field] = {name: as_sent(tensor, f"{quoted(name)} in {file}") for name, tensor in tensors.items()}
         elif isinstance(tensors, list):
             request[field] = [as_sent(tensor, f"{field} in {file}") for tensor in tensors]
-    return {field: value for field, value in request.items() if verb == "gradient" or field not in _GRADIENT_FIELDS}
+    unused = Differentiation.__annotations__ if verb == "run" else {}
+    return {field: value for field, value in request.items() if field not in unused}

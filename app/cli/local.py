@@ -29,8 +29,10 @@ def explained() -> Iterator[None]:
     except KernelError as error:
         raise CommandError(f"{error}{_origin(error.__cause__)}") from error
     except (OpError, WireError) as error:
-        raise CommandError.at(error.detail, error.loc) from error
-    except (PluginError, ModelError) as error:
+        raise CommandError.at(error.code, error.detail, error.loc) from error
+    except ModelError as error:
+        raise CommandError(str(error), MISUSED) from error
+    except PluginError as error:
         raise CommandError(str(error)) from error
 
 

@@ -11,15 +11,17 @@ import numpy as np
 from app.cli.failure import MISUSED, CommandError
 from app.parsing import parse_json
 from ops.errors import OpError, quoted
-from opserve.dtypes import BFLOAT16, BY_NAME, NAMES, Array
-from opserve.numbers import WireError, nested_lists
-from opserve.wire import read_tensor
+from opserve.dtypes import BFLOAT16, BY_NAME, FLOATS, NAMES, Array, DType, cast, widened
+from opserve.numbers import WireError
+from opserve.wire import read_dtype, read_tensor
 
 _ARGUMENT = re.compile(
     r"(?:(?P<name>[^=\[{]+)=)?(?:(?P<dtype>[A-Za-z]{2,}[0-9]*):(?![\\/]))?(?P<value>.*?)(?:(?<=\.npz):(?P<key>.+))?",
     re.DOTALL | re.IGNORECASE,
 )
 _INLINE = re.compile(r"""\s*(?:[\[{"].*|[-+.0-9][-+.,0-9eE\s]*|null|true|false|NaN|-?Infinity|)\s*""", re.DOTALL)
+# A point with no digit on one side, as people type it and NumPy prints it. JSON has no such numbers.
+_BARE_POINT = re.compile(r"(?<![0-9.])(\.)(?=[0-9])|(?<=[0-9])\.(?![0-9.])")
 _FORMATS = 'A tensor is JSON, such as "[[1, 2], [3, 4]]", or a .npy, .npz or .json file.'
 
 
@@ -32,6 +34,11 @@ def _parsed(text: str, source: str) -> Any:
         return parse_json(text.encode(errors="replace"), sys.maxsize, lambda _: None)
     except OpError as error:
         raise _misuse(re.sub("[Tt]he body", lambda _: source, error.detail)) from None
+
+
+def _typed(text: str, source: str) -> Any:
+    """JSON, in which .5 and 1. are numbers too."""
+    return _parsed(text if '"' in text else _BARE_POINT.sub(lambda found: "0." if found[1] else ".0", text), source)
 
 
 def read_json(name: str) -> Any:
@@ -83,7 +90,7 @@ def _contents(value: str) -> tuple[Any, dict[str, Any] | None]:
         found = read_json(value)
     elif _INLINE.fullmatch(value):
         try:
-            found = _parsed(value, quoted(value))
+            found = _typed(value, quoted(value))
         except CommandError as error:
             raise _misuse(f"{error} {_FORMATS} Quote it, so that the shell passes it whole.") from None
     else:
@@ -106,12 +113,21 @@ def as_sent(tensor: Any, source: str, dtype: str | None = None) -> Any:
         if dtype is not None and tensor is not None:
             known = read_tensor(tensor) if isinstance(tensor, dict) and "dtype" in tensor else tensor
             if isinstance(known, np.ndarray):
-                # As numbers, the values meet the wire's rules: 1.5 does not silently become an integer.
-                known = {"shape": known.shape, "data": nested_lists(known.reshape(-1))}
+                return _converted(known, read_dtype(dtype, ()), source)
             tensor = (known if isinstance(known, dict) else {"data": known}) | {"dtype": dtype}
         return read_tensor(tensor) if isinstance(tensor, dict) and tensor.get("dtype") is not None else tensor
     except WireError as error:
         raise _misuse(f"{source}: {error.detail}") from None
+
+
+@np.errstate(all="ignore")
+def _converted(array: Array, dtype: DType, source: str) -> Array:
+    """Floats round to the nearest. Nothing else may change: 1.5 does not silently become an integer."""
+    array = array.astype(widened(array.dtype), copy=False)
+    result = cast(array, dtype)
+    if (lost := np.isinf(result) & np.isfinite(array) if dtype in FLOATS else result != array).any():
+        raise _misuse(f"{source}: Element {lost.argmax()} (counted flat, from 0) does not fit {NAMES[dtype]}.")
+    return result
 
 
 def read_tensors(arguments: list[str] | None) -> tuple[list[Any], dict[str, Any]]:
@@ -167,7 +183,7 @@ def _attribute(text: str) -> Any:
         return as_sent(_contents(text)[0], text)
     for written in (text, f"[{text}]") if text else ():
         try:
-            return _parsed(written, "")
+            return _typed(written, "")
         except CommandError:
             continue
     return text

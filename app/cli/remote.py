@@ -47,4 +47,4 @@ def connected(url: str) -> Iterator[Remote]:
     except AccessError as error:
         raise CommandError(f"{error} This command sends the key in OPSERVE_API_KEY.") from error
     except StatusError as error:
-        raise CommandError.at(error.detail, error.loc) from error
+        raise CommandError.at(error.code, error.detail, error.loc) from error

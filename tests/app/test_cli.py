@@ -92,6 +92,8 @@ def test_the_example_that_describe_shows_runs(cli):
     [
         ("LeakyRelu '[-2, 3]' -a alpha=0.5", np.float64([-1, 3])),
         ("Add -1.5 -1e-1", np.float64(-1.6)),
+        ("Sum 1 2 4", np.float64(7)),
+        ("LeakyRelu '[-2., .5, 1.e1]' -a alpha=.25", np.float64([-0.5, 0.5, 10])),
         ("Relu -Infinity", np.float64(0)),
         ("Sub B=1 A=int8:[3]", np.int8([2])),
         ("Clip float32:[1,5] max=2", np.float32([1, 2])),
@@ -121,6 +123,26 @@ def test_a_graph_file_is_completed_by_the_command_line(anywhere):
     assert anywhere("run g.json --json").arrays()["y"] == -300
     assert anywhere("run g.json x=[1,2] --select h --json").arrays()["h"].tolist() == [3, 6]
     assert anywhere("gradient g.json x=2 -g y=10 --json").arrays("gradients") == {"x": -30}
+
+
+def test_run_leaves_out_a_files_gradient_fields(anywhere):
+    Path("g.json").write_text(json.dumps(GRAPH | {"gradients_only": True}))
+    assert anywhere("run g.json --json").arrays()["y"] == -300
+
+
+@pytest.mark.parametrize(
+    ("array", "dtype"),
+    [(np.bool_([1, 0]), "float32"), (np.array(3.0), "uint8"), (np.array([2, 0], BFLOAT16), "int64"), (X, "bfloat16")],
+)
+def test_an_array_is_converted_where_nothing_is_lost(cli, array, dtype):
+    np.save("x.npy", array)
+    result = cli(f"run Identity {dtype}:x.npy --json").arrays()["output"]
+    assert (result.dtype.name, result.tolist()) == (dtype, array.tolist())
+
+
+@pytest.mark.parametrize("options", [f"--seed {2**70}", "--dtype float", "-o none/cases.jsonl"])
+def test_cases_refuses_a_wrong_option(cli, options):
+    assert cli(f"cases Relu {options}").code == 2
 
 
 def test_a_model_from_a_file_or_a_server(cli, server, models_folder):
@@ -176,6 +198,14 @@ class Unpickled:
         ("run Add [1,2] [1,2,3]", 1, "(at inputs.1)"),
         ("run Relu [[1],2]", 1, "ragged"),
         ("run Relu 1 --alpha 2", 2, "no option '--alpha'"),
+        ("run Relu 1 2 3", 1, "but got 3.\n"),
+        ("run Relu 1 --select Y", 2, "Only a graph or a model"),
+        ("run g.json -a alpha=1", 2, "Only an op"),
+        ("run g.json kk=1", 2, "no input 'kk'. Did you mean 'k'"),
+        ("run Relu int8:two.npz:a", 2, "Element 1 (counted flat, from 0) does not fit int8"),
+        ("run Relu uint64:wide.npy", 2, "Element 1 (counted flat, from 0) does not fit uint64"),
+        ("run Relu float16:wide.npy", 2, "Element 0 (counted flat, from 0) does not fit float16"),
+        ("run none.onnx 1", 2, "none"),
         ("run Relu 1 -a alpha", 2, "NAME=VALUE"),
         ("run Relu [1, 2]", 2, "Quote it"),
         ("run Relu int8:1.5", 2, "not a whole number"),
@@ -208,6 +238,8 @@ def test_a_mistake_gets_one_message(anywhere, line, code, message):
     Path("cut.npz").write_bytes(Path("two.npz").read_bytes()[:-30])
     Path("latin.json").write_bytes('{"é": 1}'.encode("latin-1"))
     Path("list.json").write_text("[1]")
+    Path("g.json").write_text(json.dumps(GRAPH))
+    np.save("wide.npy", [2**62, -1])
     finished = anywhere(line)
     assert (finished.code, finished.out, finished.err.count("\n")) == (code, "", 1)
     assert message in finished.err
