@@ -36,7 +36,7 @@ CONCURRENT_CALLS = 32
 class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing]):
     def __init__(self, url: str, api_key: str | None, timeout: float | httpx.Timeout | None, retries: int) -> None:
         self._base = base = _base_url(url)
-        self._url_of = functools.lru_cache(1024)(lambda path: httpx.URL(str(base).rstrip("/") + path))
+        self._url_of = functools.lru_cache(1024)(lambda path: httpx.URL(f"{str(base).rstrip('/')}/{path.lstrip('/')}"))
         self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
         self._retries = retries
         headers = [(b"host", base.netloc), (b"user-agent", f"opserve/{__version__}".encode())]
@@ -193,13 +193,14 @@ class AsyncClient(
         super().__init__(url, api_key, timeout, retries)
         plain = self._base.scheme == "http"
         self._transport = transport or (AsyncPlainTransport() if plain else httpx.AsyncHTTPTransport())
-        self._in_flight = asyncio.Semaphore(CONCURRENT_CALLS)
+        # A semaphore belongs to one event loop, and a script may call `asyncio.run` more than once.
+        self._in_flight = functools.lru_cache(1)(lambda _loop: asyncio.Semaphore(CONCURRENT_CALLS))
 
     async def _exchange(self, request: httpx.Request, read: Reader) -> Any:
         attempt = 0
         while True:
             try:
-                async with self._in_flight:
+                async with self._in_flight(asyncio.get_running_loop()):
                     response = await self._transport.handle_async_request(request)
                     body = await whole_async_body(response)
             except httpx.RequestError as error:

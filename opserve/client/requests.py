@@ -35,8 +35,8 @@ def request_body(message: Mapping[str, Any]) -> Chunks:
     """The message as msgpack. Large contiguous arrays are not copied."""
     try:
         return pack_msgpack({field: _WRITERS.get(field, _plain)(value) for field, value in message.items()})
-    except (TypeError, OverflowError, RecursionError, UnicodeError) as error:
-        raise ArgumentError(f"The call cannot be sent: {error}.") from None
+    except (TypeError, OverflowError, RuntimeError, UnicodeError) as error:
+        raise ArgumentError(f"The call cannot be sent: {str(error).rstrip('.')}.") from None
 
 
 def _tensors(tensors: Any) -> Any:

@@ -58,15 +58,21 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         With `jacobian`, each gradient is a whole Jacobian: the output's shape followed by the input's.
         `gradients_only` leaves the outputs out, which saves computing and sending them.
         """
-        question = {**_question(output_grads, wrt, jacobian), "gradients_only": gradients_only}
-        message = self._message(inputs, keywords, question)
+        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian, gradients_only))
         return cast(Gradients, self._ask(f"{self._path}/gradient", message, read_result))
 
     def plan(
-        self, /, *inputs: Any, output_grads: Any = None, wrt: Wrt = None, jacobian: bool = False, **keywords: Any
+        self,
+        /,
+        *inputs: Any,
+        output_grads: Any = None,
+        wrt: Wrt = None,
+        jacobian: bool = False,
+        gradients_only: bool = False,
+        **keywords: Any,
     ) -> Planned:
         """Shapes and cost, with nothing computed. A `Spec` can stand for an input. `wrt` adds the backward pass."""
-        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian))
+        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian, gradients_only))
         return cast(Planned, self._ask(f"{self._path}/plan", message, read_plan))
 
     def _message(self, inputs: tuple[Any, ...], keywords: dict[str, Any], question: Message) -> Message:
@@ -99,5 +105,5 @@ class Op(Named[Values, Outputs, Gradients, Planned, Document]):
         return {"num_outputs": keywords.pop("num_outputs", None), "attrs": keywords, "inputs": inputs}
 
 
-def _question(output_grads: Any, wrt: Wrt, jacobian: bool) -> Message:
-    return {"wrt": listed(wrt), "jacobian": jacobian, "output_grads": output_grads}
+def _question(output_grads: Any, wrt: Wrt, jacobian: bool, gradients_only: bool) -> Message:
+    return {"wrt": listed(wrt), "jacobian": jacobian, "gradients_only": gradients_only, "output_grads": output_grads}

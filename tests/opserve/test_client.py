@@ -209,3 +209,31 @@ assert not child or os.wait()[1] == 0
 """
     finished = python("-c", script, server.url)
     assert (finished.returncode, finished.stderr) == (0, "")
+
+
+def test_an_object_that_refuses_to_be_an_array(client):
+    class RequiresGrad:
+        def __array__(self, *_, **__):
+            raise RuntimeError("Use detach.")
+
+    with pytest.raises(opserve.ArgumentError, match=r"Use detach\.$"):
+        client.op("Neg")(RequiresGrad())
+
+
+def test_a_path_needs_no_leading_slash(client):
+    assert_array_equal(client.post("v1/ops/Neg", {"inputs": [X]}).outputs["Y"], -X)
+
+
+def test_a_plan_of_gradients_alone(client):
+    plan = client.op("Neg").plan(X, gradients_only=True)
+    assert (plan.outputs, plan.gradients) == ({}, {"X": Spec(X.dtype, X.shape)})
+
+
+def test_an_async_client_outlives_its_event_loop(server):
+    client = AsyncClient(server.url)
+
+    async def negated():
+        return await asyncio.gather(*(client.op("Neg")(number) for number in range(40)))
+
+    assert asyncio.run(negated()) == asyncio.run(negated()) == [-number for number in range(40)]
+    asyncio.run(client.aclose())
