@@ -30,16 +30,14 @@ def describe_tensor(array: Array) -> dict[str, Any]:
 
 
 def is_bytes(tensor: Any) -> bool:
-    """Whether a wire tensor holds bytes rather than numbers."""
+    """Whether a wire tensor, whose header has been checked, holds bytes rather than numbers."""
     if type(tensor) is not dict:
         return False
-    data = tensor.get("data")
-    return type(data) in (bytes, memoryview, Base64) or (type(data) is str and not _is_number_text(data))
-
-
-def _is_number_text(text: str) -> bool:
-    # The base64 of one element always ends in "=", so a scalar's text cannot be mistaken for it.
-    return len(text) < 22 and (text in NON_FINITE or DECIMAL.fullmatch(text) is not None)
+    if type(data := tensor.get("data")) is not str:
+        return type(data) in (bytes, memoryview, Base64)
+    # Text such as "1234" is a number if there is one element, whose base64 would end in "=". Otherwise it is base64.
+    reads_as_number = len(data) < 22 and (data in NON_FINITE or DECIMAL.fullmatch(data))
+    return not reads_as_number or math.prod(tensor.get("shape") or ()) > 1
 
 
 def read_header(tensor: dict[str, Any], loc: Place) -> tuple[DType | None, tuple[int, ...] | None]:
@@ -87,8 +85,7 @@ def read_tensor(tensor: Any, loc: Place = ()) -> Array | Numbers:
     data, at = tensor.get("data"), (*loc, "data")
     if data is None:
         raise WireError("missing_field", "The tensor has no data.", at)
-    # Digits alone can also be the base64 of three elements or more.
-    if is_bytes(tensor) or (type(data) is str and shape and math.prod(shape) > 1):
+    if is_bytes(tensor):
         if dtype is None or shape is None:
             missing = "dtype" if dtype is None else "shape"
             raise WireError("missing_field", f"A tensor whose data is bytes needs a {missing}.", (*loc, missing))

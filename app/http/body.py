@@ -41,7 +41,7 @@ def _buffer(length: int, reused: bool) -> memoryview:
 
 async def read_body(receive: Receive, headers: Headers, limit: int, admission: Admission, loan: Loan) -> Body:
     """The body as bytes or, if it is large, as a writable memoryview."""
-    declared = int(headers.get(b"content-length", 0))
+    declared = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # `int` counts zeros against its limit.
     if declared > limit:
         raise _too_large(limit)
     # Joining or growing holds the body twice for a moment.
@@ -109,7 +109,7 @@ async def _wait_mid_body(amount: int, admission: Admission) -> None:
 def inflate(body: Body, encoding: bytes, limit: int, claim: Claim) -> Body:
     """Undo a Content-Encoding of gzip or deflate."""
     name = encoding.strip().lower()
-    if name == b"identity":
+    if name in (b"", b"identity"):
         return body
     if name not in (b"gzip", b"x-gzip", b"deflate"):
         detail = f"The Content-Encoding {quoted(name.decode('latin-1'))} is neither gzip nor deflate."

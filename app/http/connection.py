@@ -48,7 +48,7 @@ class Connection(asyncio.Protocol):
         self._next: asyncio.Future[None] | None = None
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._expects_continue = self._used = self._paused = False
+        self._expects_continue = self._used = self._paused = self._deaf = False
         self._head_bytes = 0
         """Received since the last byte of a body or the end of a head: headers, or the trailers of a chunked body."""
         self._untaken = self._moved = 0
@@ -70,6 +70,8 @@ class Connection(asyncio.Protocol):
         self._abandon()
 
     def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
         self._moved += len(data)
         self._head_bytes += len(data)
         try:
@@ -77,14 +79,12 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            if not self._cycles or self._cycles[-1].keep_alive or self._arriving:
-                self.drop(HttpError(400, "malformed_request", "The request is not valid HTTP/1.1."))
+            self._refuse(HttpError(400, "malformed_request", "The request is not valid HTTP/1.1."))
         if self._head_bytes > MAX_HEADER_BYTES or len(self._headers) > MAX_HEADERS:
             detail = f"The headers pass the limit of {MAX_HEADER_BYTES} bytes or {MAX_HEADERS} lines."
-            self.drop(HttpError(431, "header_limit", detail))
+            self._refuse(HttpError(431, "header_limit", detail))
         elif len(self._cycles) > MAX_PIPELINED:
-            self._abandon()
-            self.transport.abort()
+            self._hear_no_more()
         elif self._untaken > MAX_UNTAKEN_BYTES and not self._paused and not self.transport.is_closing():
             self._paused = True
             self.transport.pause_reading()
@@ -158,12 +158,25 @@ class Connection(asyncio.Protocol):
         """Java's client offers HTTP/2 with each request. The parser then stops short of the body, so start again."""
         lines = [b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade"]
         if len(lines) == len(self._headers):
-            self.drop(HttpError(405, "method_not_allowed", "This is not a proxy."))
+            self._refuse(HttpError(405, "method_not_allowed", "This is not a proxy."))
             return
         head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self._parser.get_method(), self._url, b"".join(lines))
         self._parser, self._url, self._headers, self._head_bytes = httptools.HttpRequestParser(self), b"", [], 0
         if len(self._cycles) <= MAX_PIPELINED:
             self.data_received(head + rest)
+
+    def _refuse(self, error: HttpError) -> None:
+        """While an earlier request is being answered, the error would pass for its reply."""
+        if self.is_served:
+            self._hear_no_more()
+        else:
+            self.drop(error)
+
+    def _hear_no_more(self) -> None:
+        """Answer the first whole requests and then close, which tells the caller to send the others again."""
+        while len(self._cycles) > MAX_PIPELINED or not self._cycles[-1].received:
+            self._cycles.pop()
+        self._cycles[-1].keep_alive, self._deaf = False, True
 
     # Answering
 

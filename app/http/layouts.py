@@ -21,6 +21,8 @@ from opserve.wire import Base64, decode_base64, from_bytes, is_bytes
 
 CACHE_BYTES = 16 << 20
 MAX_ENVELOPE_BYTES = 1 << 16
+# Finding each tensor takes a search of the whole body, on the event loop.
+MAX_SEARCHED_BYTES = 8 << 20
 LAYOUTS_PER_LENGTH = 4
 # Learning costs about as much as a request, so callers whose bodies never repeat pay for it only now and then.
 MISSES_BETWEEN_LESSONS = 32
@@ -82,6 +84,8 @@ class Layouts:
         return None
 
     def learn(self, key: tuple[object, ...], body: Body, job: Job, plan: Plan, write: Write, reply_bytes: int) -> None:
+        if len(job.sent) * len(body) > MAX_SEARCHED_BYTES:
+            return
         shelf = self._shelves.get(key) or _Shelf()
         shelf.misses += 1
         if shelf.misses > LAYOUTS_PER_LENGTH and shelf.misses % MISSES_BETWEEN_LESSONS:

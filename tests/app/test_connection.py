@@ -105,3 +105,21 @@ def test_a_refusal_reaches_a_caller_that_sends_everything_first():
         urllib.request.urlopen(f"{server.url}/v1/ops/Neg", bytes(30 << 20))
     with refusal.value as reply:
         assert reply.status == 413
+
+
+@pytest.mark.parametrize(
+    "after", [b"garbage\r\n", post(3, "Content-Length: 2"), post(3, *["A: b"] * 200), b"CONNECT a:1 HTTP/1.1\r\n\r\n"]
+)
+def test_a_later_requests_fault_is_not_given_to_an_earlier_one(caller, after):
+    caller.sendall(post(1) + post(2) + after)
+    assert values(caller, 2) == [-1, -2]
+
+
+def test_a_long_pipeline_is_answered_up_to_the_limit(caller):
+    caller.sendall(b"".join(map(post, range(1, 41))))
+    assert values(caller, 16) == list(range(-1, -17, -1))
+
+
+def test_odd_but_valid_headers(caller):
+    caller.sendall(post(1).replace(b"Length: ", b"Length: " + b"0" * 5000) + post(2, "Content-Encoding:"))
+    assert values(caller, 2) == [-1, -2]

@@ -83,3 +83,23 @@ async def test_a_layout_is_learnt_and_holds_no_data(anyio_backend):
         (layout,) = [item for item in gc.get_objects() if type(item) is Layout]
     assert b"".join(literal for _, _, literal in layout.literals) == body.encode().replace(secret, b"")
     assert not any(isinstance(feed, np.ndarray) for feed in layout.feeds)
+
+
+@pytest.mark.parametrize("text", ["1234", "Infinity"])
+def test_base64_that_reads_as_a_number_is_answered_alike_before_and_after_learning(http, text):
+    for data in [text, *["A" * len(text)] * 4, text]:
+        given = {"dtype": "int8", "shape": [len(text) // 4 * 3], "data": data}
+        assert http.post("/v1/ops/Identity", json={"inputs": [given]}).json()["outputs"][0]["data"] == data
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_long_body_is_not_searched_for_each_of_many_tensors(anyio_backend, monkeypatch):
+    monkeypatch.setattr("app.http.layouts._locate", None)
+    parts = np.random.default_rng(0).random((500, 100))
+    body = msgspec.json.encode({"inputs": [*map(tensor, parts)], "attrs": {"axis": 0}})
+    transport = httpx.ASGITransport(Service(Settings()))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+        for _ in range(3):
+            reply = await http.post("/v1/ops/Concat", content=body, headers={"Accept": "application/msgpack"})
+            np.testing.assert_array_equal(results(reply, np.float64)[0], parts.ravel())
