@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from ops.errors import OpError, quoted, suggestion
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
+_MAX_LISTED_ERRORS = 1000
 MAX_NAMES = 10_000
 
 
@@ -87,6 +88,8 @@ def validated(envelope: type, message: Any) -> Any:
     try:
         return _validator(envelope)(message)
     except ValidationError as failure:
+        if failure.error_count() > _MAX_LISTED_ERRORS:  # Only unknown fields are not cut short, and listing is slow.
+            raise OpError("unknown_field", f"An object has more than {_MAX_LISTED_ERRORS} unknown fields.") from None
         errors = failure.errors(include_url=False, include_input=False)
     # A misspelt field is also a missing one, and the misspelling is the cause.
     error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
@@ -94,8 +97,8 @@ def validated(envelope: type, message: Any) -> Any:
     if not loc:
         raise OpError("invalid_request", 'The body must be an object, such as {"inputs": […]}.')
     if error["type"] == "extra_forbidden":
-        fields = get_type_hints(envelope) if len(loc) == 1 else {}
-        known = f"{suggestion(str(loc[0]), fields)} The fields here are {', '.join(fields)}." if fields else ""
+        fields = get_type_hints(envelope) if len(loc) == 1 else get_type_hints(Node) if loc[0] == "nodes" else {}
+        known = f"{suggestion(str(loc[-1]), fields)} The fields here are {', '.join(fields)}." if fields else ""
         raise OpError("unknown_field", f"There is no field {quoted(loc[-1])}.{known}", loc)
     if error["type"] == "missing":
         raise OpError("missing_field", f"The field {quoted(loc[-1])} is missing.", loc)

@@ -52,10 +52,23 @@ def _status(error: OpError | WireError) -> int:
     return statuses.get(type(error), 422)
 
 
+def _in_protocol(field: str, *inner: str | int) -> Place:
+    """A place in a /v1 envelope, in the words of the /v2 request that it was made from."""
+    if inner[1:] == ("dtype",):
+        inner = (inner[0], "datatype")
+    if field == "output_grads" and inner:
+        return ("inputs", f"{inner[0]}_grad", *inner[1:])
+    renamed = {"attrs": ("parameters", *inner), "num_outputs": ("parameters", field), "wrt": ("outputs",)}
+    return renamed.get(field, (field, *inner))
+
+
 def error_reply(error: Exception, path: str) -> Reply:
     problem = problem_of(error)
     status, media_type = problem["status"], b"application/problem+json"
     if path == "/v2" or path.startswith("/v2/"):
-        place = f" (at {'.'.join(map(str, problem['loc']))})" if "loc" in problem else ""
+        loc = problem.get("loc", ())
+        if loc and problem["code"] != "unknown_field":
+            loc = _in_protocol(*loc)
+        place = f" (at {'.'.join(map(str, loc))})" if loc else ""
         problem, media_type = {"error": problem["detail"] + place}, b"application/json"
     return Reply([(b"content-type", media_type), *_HEADERS.get(status, ())], [orjson.dumps(problem)], status)

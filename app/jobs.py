@@ -15,17 +15,18 @@ from ops.graph.plan import Plan, get_plan, plan_key
 from ops.graph.question import Key, Question
 from ops.graph.trace import Given
 from ops.registry import find
-from ops.schema import Op
+from ops.schema import Op, spread
 from ops.spec import Spec
 from opserve.dtypes import BOOL, FLOAT64, Array
 from opserve.numbers import Numbers, WireError
-from opserve.wire import read_header, read_tensor
+from opserve.wire import Base64, read_header, read_tensor
 
 Verb = Literal["run", "gradient", "plan"]
 VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
 
 _graphs: BoundedCache[Graph] = BoundedCache(32 << 20)
 _JUST_RUN = Question()
+_WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ class Job:
     """What the caller asked for."""
     positional: bool
     """Whether the inputs came as a list."""
+    undecoded: dict[int, Place]
+    """The inputs whose long base64 is decoded only to run, so that a refusal does not wait for it."""
 
     repeatable: bool = True
     """False if the reply holds something that no other request will ask for."""
@@ -56,7 +59,12 @@ class Job:
 
     def run(self, plan: Plan) -> list[Array]:
         """The outputs and then the gradients. The job owns its inputs, and may overwrite them."""
-        return [] if self.verb == "plan" else plan.run(self.feeds(), overwrite=True)
+        if self.verb == "plan":
+            return []
+        feeds = self.feeds()
+        for index, loc in self.undecoded.items():
+            feeds[index] = read_tensor(self.sent[index], loc)
+        return plan.run(feeds, overwrite=True)
 
     def locate(self, error: OpError) -> None:
         """Make the error point at an input the way that the caller wrote it: by position or by name."""
@@ -75,6 +83,8 @@ def op_job(op: Op, verb: Verb, message: Any) -> Job:
         keys: Sequence[Key | None] = [None if tensor is None else index for index, tensor in enumerate(given)]
     else:
         keys = _keys_by_position(op, given)
+        if None in keys:
+            _refuse_missing_names(op, keys)
     present = tuple([key is not None for key in keys])
     identity = (op, present, _fingerprint(attrs, ("attrs",)) if attrs else b"", count)
     graph = _graphs.get(identity) or _remembered(
@@ -107,22 +117,24 @@ def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
     if type(given) is list and len(given) != len(graph.inputs):
         names = ", ".join(map(quoted, graph.inputs))
         detail = f"The model takes {len(graph.inputs)} input(s), {names}, but got {len(given)}."
-        raise OpError("arity", detail, ("inputs",))
-    keys = (
-        dict(zip(graph.inputs, range(len(given)), strict=True))
-        if type(given) is list
-        else {name: name for name in given}
-    )
+        raise OpError("arity", f"{detail} {_WRAP_HINT}" if _are_scalars(given) else detail, ("inputs",))
+    pairs = zip(graph.inputs, range(len(given)), strict=True) if type(given) is list else zip(given, given, strict=True)
+    keys = {name: key for name, key in pairs if given[key] is not None}
     return _job(verb, graph, fields, given, keys)
 
 
 def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, Any]) -> Job:
     read = _tensor_or_spec if verb == "plan" else read_tensor
     inputs: dict[str, Given] = {}
-    sent = []
+    sent: list[Any] = []
+    undecoded: dict[int, Place] = {}
     for name, key in keys.items():
-        inputs[name] = read(given[key], ("inputs", key))
-        sent.append(given[key])
+        tensor, loc = given[key], ("inputs", key)
+        if (spec := _spec_of_long_base64(tensor, loc)) and name not in graph.deciding:
+            inputs[name], undecoded[len(sent)] = spec, loc
+        else:
+            inputs[name] = read(tensor, loc)
+        sent.append(tensor)
     seeds: dict[Key, Given] = {}
     outputs = None if graph.op is not None or fields.get("outputs") is None else tuple(fields["outputs"])
     question = _JUST_RUN if outputs is None else Question(outputs)
@@ -136,7 +148,7 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
         gradients_only = bool(fields.get("gradients_only"))
         if verb == "gradient" or seeds or jacobian or gradients_only or wrt is not None:
             question = Question(outputs, True, None if wrt is None else tuple(wrt), jacobian, gradients_only)
-    return Job(verb, graph, question, inputs, seeds, sent, fields.get("encoding"), type(given) is list)
+    return Job(verb, graph, question, inputs, seeds, sent, fields.get("encoding"), type(given) is list, undecoded)
 
 
 def _collection(fields: Any, field: str) -> Any:
@@ -154,18 +166,21 @@ def _collection(fields: Any, field: str) -> Any:
     return tensors
 
 
+def _are_scalars(given: list[Any]) -> bool:
+    return bool(given) and all(type(item) in (int, float, bool, str) for item in given)
+
+
 def _refuse_flat_numbers(op: Op, given: list[Any]) -> None:
     """The outer list is the list of arguments, which is easily taken for the tensor itself."""
-    if any(type(item) not in (int, float, bool, str) for item in given):
+    if not _are_scalars(given):
         return
-    hint = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
     if op.inputs and op.inputs[-1].variadic:
-        detail = f"Several bare numbers are ambiguous to {op.name}. {hint} For scalars, give each a dtype."
+        detail = f"Several bare numbers are ambiguous to {op.name}. {_WRAP_HINT} For scalars, give each a dtype."
         raise OpError("ambiguous_inputs", detail, ("inputs",))
     try:
         op.check_arity([True] * len(given))
     except OpError as error:
-        error.detail += f" {hint}"
+        error.detail += f" {_WRAP_HINT}"
         raise
 
 
@@ -182,6 +197,27 @@ def _keys_by_position(op: Op, given: dict[str, Any]) -> list[Key | None]:
             keys += [None] * (position + 1 - len(keys))
             keys[position] = name
     return keys
+
+
+def _refuse_missing_names(op: Op, keys: Sequence[Key | None]) -> None:
+    """A caller who names the inputs is told the name of a missing one, and not its position."""
+    try:
+        op.check_arity([key is not None for key in keys])
+    except OpError as error:
+        if len(error.loc) == 2:
+            error.loc = ("inputs", spread(op.inputs, len(keys))[int(error.loc[1])][0])
+        raise
+
+
+def _spec_of_long_base64(tensor: Any, loc: Place) -> Spec | None:
+    """The tensor's dtype and shape, if its data is base64 that was left in the body and has the length for them."""
+    if type(tensor) is not dict or type(data := tensor.get("data")) is not Base64:
+        return None
+    dtype, shape = read_header(tensor, loc)
+    if dtype is None or shape is None:
+        return None
+    spec = Spec(dtype, shape)
+    return spec if len(data.text) == (spec.nbytes + 2) // 3 * 4 else None
 
 
 def _tensor_or_spec(tensor: Any, loc: Place) -> Given:

@@ -1,6 +1,7 @@
 """Bodies to Python objects, with large tensor data left where it lies and lists counted before they are built."""
 
 import codecs
+import gc
 import os
 import re
 from collections.abc import Callable
@@ -34,6 +35,9 @@ def _account(items: int, other_bytes: int, max_items: int, claim: Claim) -> None
 
 
 def _decode(decode: Callable[[Body], Any], body: Body, name: str) -> Any:
+    # What is parsed has no cycles. Looking for them as it grows would take most of the time of nested lists.
+    if pause := len(body) > LIFTED_BYTES and gc.isenabled():
+        gc.disable()
     try:
         return decode(body)
     except RecursionError:
@@ -45,6 +49,9 @@ def _decode(decode: Callable[[Body], Any], body: Body, name: str) -> Any:
             raise HttpError(422, "invalid_value", "A number in the body is too large for float64.") from None
         cause = str(error).removeprefix("JSON is malformed: ") if body else "it is empty"
         raise HttpError(400, "malformed_body", f"The body is not valid {name}: {cause}.") from None
+    finally:
+        if pause:
+            gc.enable()
 
 
 # JSON
@@ -76,12 +83,18 @@ def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
             error.detail = "The body is UTF-16. JSON must be UTF-8."
         elif text[:1] >= b"\x80":
             error.detail = "The body is not UTF-8 JSON. If it is msgpack, send Content-Type: application/msgpack."
-        elif len(text) != len(body):
-            error.detail = re.sub(r" \(byte \d+\)", "", error.detail)  # The offset would count the rewritten text.
+        elif found := re.search(r" \(byte (\d+)\)", error.detail):
+            error.detail = error.detail.replace(found[0], _place(text, int(found[1]), len(text) == len(body)))
         raise
     if lifted:
         _restore(message, lifted)
     return message
+
+
+def _place(text: bytes, offset: int, as_sent: bool) -> str:
+    """Where a fault lies. Rewriting the text moves its bytes, but not its lines."""
+    line = 1 + text.count(b"\n", 0, offset)
+    return f" (line {line}, byte {offset})" if as_sent else f" (line {line})"
 
 
 def _as_json(match: re.Match[bytes]) -> bytes:

@@ -121,11 +121,30 @@ def test_large_tensor_attributes_are_told_apart(http, encode):
         assert msgspec.msgpack.decode(reply.content)["outputs"][0]["data"] == value["data"]
 
 
+def test_long_base64_is_decoded_after_the_limits_are_checked(http):
+    def refusal(*shapes):
+        inputs = [{"dtype": "uint8", "shape": shape, "data": "!" * 4_000_000} for shape in shapes]
+        problem = http.post("/v1/ops/Add", json={"inputs": inputs}).json()
+        return problem["code"], problem.get("loc")
+
+    assert refusal([3_000_000, 1], [3_000_000]) == ("memory_limit", None)
+    assert refusal([3_000_000], [3_000_000]) == ("invalid_base64", ["inputs", 0, "data"])
+
+
+def test_long_base64_that_decides_a_shape(http):
+    sizes = {"dtype": "int64", "shape": [3000], "data": base64.b64encode(np.ones(3000, np.int64)).decode()}
+    reply = http.post("/v1/ops/Split", json={"inputs": [list(range(3000)), sizes], "encoding": "list"})
+    assert [part["data"] for part in reply.json()["outputs"]] == [[number] for number in range(3000)]
+
+
 LARGE = msgspec.msgpack.encode({"inputs": [{"dtype": "uint8", "shape": [10**6], "data": bytes(10**6)}]})
 BROKEN = {
     "empty": (b"", {}, 400, "empty"),
     "cut off": (BODY[:-3], {}, 400, "truncated"),
     "trailing": (BODY + b"x", {}, 400, "trailing"),
+    "a comment": (b'{\n "inputs": [1]\n // one\n}', {}, 400, "(line 3, byte 18)"),
+    "a comment after NaN": (b'{\n "inputs": [NaN]\n // one\n}', {}, 400, "(line 3)"),
+    "many unknown fields": (json.dumps(dict.fromkeys(range(2000))).encode(), {}, 422, "unknown fields"),
     "not UTF-8": (b'{"inputs": ["\xff"]}', {}, 400, "UTF-8"),
     "UTF-16": (BODY.decode().encode("utf-16"), {}, 400, "UTF-16"),
     "unlabelled msgpack": (LARGE, {}, 400, "Content-Type: application/msgpack"),

@@ -153,3 +153,21 @@ def test_a_loaded_model_wins_a_clash(models_folder, tmp_path):
     (tmp_path / "Tanh.onnx").write_bytes((models_folder / "dense.onnx").read_bytes())
     with serving(models=tmp_path) as server, triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
         assert client.infer("Tanh", [tensor("x", X)]).as_numpy("y").shape == (2, 2)
+
+
+@pytest.mark.parametrize(("model", "name"), [("Relu", "X"), ("dense", "x")])
+def test_mlservers_hint_is_no_attribute(client, model, name):
+    assert client.infer(model, [tensor(name, X)], parameters={"content_type": "np"}).get_response()["outputs"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "parameters", "place"),
+    [
+        ([tensor("X", X)], {"alpha": "half"}, "parameters.alpha"),
+        ([tensor("X", X), tensor("Y_grad", X[0])], None, "inputs.Y_grad"),
+        ([tensor("X", np.array([b"text"], object))], None, "inputs.X.datatype"),
+    ],
+)
+def test_an_error_names_its_place_in_the_protocols_words(client, inputs, parameters, place):
+    with pytest.raises(InferenceServerException, match=rf"\(at {place}\)"):
+        client.infer("LeakyRelu.gradient", inputs, parameters=parameters)

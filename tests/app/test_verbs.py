@@ -227,3 +227,26 @@ def test_other_methods_and_paths(http):
     reply = http.get("/v1/graph")
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
     assert http.post("/v1/ops/Relu/grad", json={}).json()["code"] == "unknown_path"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "code", "loc", "words"),
+    [
+        ("ops/Add", {"inputs": {"A": 1}}, "missing_input", ["inputs", "B"], "needs the input B"),
+        ("ops/Sum", {"inputs": {"data_0": 1, "data_2": 1}}, "missing_input", ["inputs", "data_1"], "data_1"),
+        ("models/dense", {"inputs": [1, 2, 3]}, "arity", ["inputs"], "[[1, 2, 3]]"),
+        ("models/dense", {"inputs": [None]}, "missing_input", ["inputs", 0], "'x' is missing"),
+        ("models/dense", {"inputs": {"x": None}}, "missing_input", ["inputs", "x"], "'x' is missing"),
+        (
+            "graph",
+            {"nodes": [{"op": "Neg", "outputs": ["y"], "attr": {}}], "outputs": ["y"]},
+            "unknown_field",
+            ["nodes", 0, "attr"],
+            "Did you mean 'attrs'",
+        ),
+    ],
+)
+def test_a_mistake_is_told_in_the_callers_own_terms(http, path, body, code, loc, words):
+    problem = http.post(f"/v1/{path}", json=body).json()
+    assert (problem["status"], problem["code"], problem["loc"]) == (422, code, loc)
+    assert words in problem["detail"]

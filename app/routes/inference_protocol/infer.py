@@ -24,8 +24,10 @@ from opserve.dtypes import PROTOCOL_NAMES, Array
 from opserve.packing import Chunks, Gap, json_form, raw_bytes
 
 HEADER_LENGTH = b"inference-header-content-length"
-# Triton's own parameters. They steer its scheduler, and mean nothing to a service without state.
-_SCHEDULING = frozenset({"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"})
+# Parameters that are no attributes: the protocol's own, Triton's for its scheduler, and MLServer's hint.
+_RESERVED = frozenset(
+    {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "content_type"}
+)
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _STRICT = ConfigDict(extra="forbid", strict=True)
 
@@ -155,7 +157,7 @@ def _split_gradients(names: list[str], own: Container[str]) -> dict[str, str]:
 
 
 def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max_items: int) -> dict[str, Any]:
-    attrs = {name: value for name, value in parameters.items() if name not in _SCHEDULING}
+    attrs = {name: value for name, value in parameters.items() if name not in _RESERVED}
     for name, value in attrs.items():
         if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "tensor"):
             try:
@@ -194,13 +196,13 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
         if wanted:
             message["wrt"] = [*_split_gradients([*wanted], outputs).values()]
     if isinstance(target, Model):
-        if unknown := parameters.keys() - _SCHEDULING - {"content_type"}:
+        if unknown := parameters.keys() - _RESERVED:
             raise OpError("unknown_attribute", f"A loaded model takes no parameter {quoted(min(unknown))}.")
         if wanted and not served.gradient:
             message["outputs"] = [*wanted]
         job = model_job(target.graph, verb, message)
     else:
-        if wanted or served.gradient or not _SCHEDULING.issuperset(parameters):
+        if wanted or served.gradient or not _RESERVED.issuperset(parameters):
             message |= _op_fields(target, parameters, [*wanted, *message.get("output_grads", ())], max_items)
         job = op_job(target, verb, message)
 
