@@ -1,15 +1,14 @@
-"""A chain of five elementwise ops beside PyTorch, and one large op on two cores: `python -m bench.chain`."""
+"""A chain of five elementwise ops beside PyTorch, and one large op on two cores."""
 
 import multiprocessing
-import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from bench import memory
 from bench.inprocess import best_times, threads
 from ops.graph.graph import NamedNode, Origin, build_graph
 from ops.local import Function, bind
@@ -49,19 +48,15 @@ def _inputs(size: int = ELEMENTS) -> list[Array]:
     return [np.random.default_rng(seed).standard_normal(size, np.float32) for seed in range(2)]
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _peak_here(make: Callable[[], Job]) -> float:
     job = make()
     with threads(1):
         job(*_inputs(1000))
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = _resident("VmRSS")
+        memory.reset_peak()
+        before = memory.resident()
         inputs = _inputs()
         outputs = job(*inputs)
-    return (_resident("VmHWM") - before) / sum(array.nbytes for array in (*inputs, *outputs))
+    return (memory.peak() - before) / sum(array.nbytes for array in (*inputs, *outputs))
 
 
 def _peak(make: Callable[[], Job]) -> float:
@@ -89,12 +84,3 @@ def cores(op: str = "Tanh", seconds: float = 0.5) -> tuple[float, float]:
         with threads(count):
             times += best_times([lambda: function.run(inputs)], seconds)
     return times[0], times[1]
-
-
-if __name__ == "__main__":
-    figures, (one, two) = chain(), cores()
-    print(f"{' → '.join(OPS)}, value and gradient of {ELEMENTS:,} float32, one thread")
-    print(f"  opserve {figures.ours * 1e3:6.1f} ms, peak memory {figures.our_memory:.2f}× inputs plus outputs")
-    print(f"  PyTorch {figures.theirs * 1e3:6.1f} ms, peak memory {figures.their_memory:.2f}×")
-    print(f"  {figures.theirs / figures.ours:.2f}× PyTorch's speed")
-    print(f"Tanh: {one * 1e3:.1f} ms on one core, {two * 1e3:.1f} ms on two, {one / two:.2f}× as fast")

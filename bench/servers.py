@@ -133,7 +133,9 @@ def triton(cores: int, works: Sequence[Work]) -> Iterator[str]:
     folder, version = _environment("triton"), sysconfig.get_python_version()
     packages = folder / f"lib/python{version}/site-packages"
     home = packages / "pytriton/tritonserver"
-    shutil.copy(home / f"python_backend_stubs/{version}/triton_python_backend_stub", home / "backends/python")
+    stub = home / "backends/python/triton_python_backend_stub"
+    stub.unlink(missing_ok=True)  # The last Triton's stub may still be running, and then cannot be overwritten.
+    shutil.copy(home / "python_backend_stubs" / version / stub.name, stub)
     variables = {
         "PATH": f"{folder}/bin:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{packages}/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
