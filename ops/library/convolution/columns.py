@@ -6,13 +6,15 @@ kernel's. The order in memory is chosen apart from that, so that copies move lon
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import cuts
 from ops.library.convolution.window import Axes, Index, allocate, overlap, window_counts, window_view
+from ops.library.linalg.multiplying import multiply_into
+from ops.sharing import divide
 from opserve.dtypes import FLOAT64
 
 _PIECE = 1 << 19
@@ -43,7 +45,10 @@ def _order(rank: int, planar: bool) -> list[int]:
 def _product(left: Array, right: Array, out: Array) -> None:
     # matmul leaves BLAS for a slow loop when a vector is broadcast, or there is nothing to sum.
     left = left.copy() if 0 in left.strides[1:] else left
-    (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
+    if left.shape[-1] == 1:
+        np.multiply(left, right, out=out)
+    else:
+        multiply_into(out, left, right)
 
 
 class Unfolding:
@@ -90,15 +95,20 @@ class Unfolding:
         padded[outer] = image[inner]
         return padded
 
-    def pieces(self, windows: Array) -> Iterator[tuple[Index, Array, Array]]:
+    def indices(self, threads: int = 1) -> list[Index]:
+        """Of the pieces. Each thread gets one, unless that leaves too few rows to pay for reading the weights."""
+        share = max(-(-math.prod(self.positions) // threads), _ROWS_FOR_FULL_SPEED // 2)
+        found = cuts(self.positions, min(self.rows, share))
+        return [tuple(slice(at, at + 1) if isinstance(at, int) else at for at in cut) for cut in found]
+
+    def pieces(self, windows: Array, indices: Iterable[Index]) -> Iterator[tuple[Index, Array, Array]]:
         """Each piece's index, and a buffer for it seen both as windows and as (group, position, depth)."""
         places, channel = range(1, self.rank + 2), self.rank + 2
         taps = range(channel + 1, windows.ndim)
         cell = [*taps, channel] if self.channels_inmost else [channel, *taps]
         shape: Shape = ()
-        for cut in cuts(self.positions, self.rows):
+        for index in indices:
             checkpoint()
-            index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in cut)
             if windows[index].shape != shape:
                 shape = windows[index].shape
                 buffer = allocate(shape, windows.dtype, [0, *cell, *places] if self.planar else [0, *places, *cell])
@@ -111,9 +121,8 @@ class Unfolding:
         lead, looped = ((...,), kernel) if math.prod(kernel) <= math.prod(counts) else ((slice(None),) * 2, counts)
         return ((*lead, *at) for at in itertools.product(*map(range, looped)))
 
-    def unfold(self, x: Array) -> Iterator[tuple[Index, Array]]:
-        windows = window_view(self.padded(x), self.axes)
-        for index, buffer, matrix in self.pieces(windows):
+    def unfold(self, windows: Array, indices: Iterable[Index]) -> Iterator[tuple[Index, Array]]:
+        for index, buffer, matrix in self.pieces(windows, indices):
             piece = windows[index]
             if self.pointwise:
                 yield index, piece.reshape(matrix.shape)
@@ -127,31 +136,42 @@ def _rows(piece: Array) -> Array:
     return piece.reshape(len(piece), -1, piece.shape[-1])
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int) -> Array:
+def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int, threads: int) -> Array:
     unfolding = Unfolding(x, w.shape, axes, group)
     weights = unfolding.weight_matrix(w).mT
     y = allocate((*unfolding.positions, len(w) // group), x.dtype, _order(len(axes), unfolding.planar_result))
-    for index, matrix in unfolding.unfold(x):
-        out = _rows(y[index])
-        _product(matrix, weights[index[0]], out)
-        if bias is not None:
-            out += bias.reshape(group, 1, -1)[index[0]]
+    windows = window_view(unfolding.padded(x), axes)
+
+    def fill(indices: Iterator[Index]) -> None:
+        for index, matrix in unfolding.unfold(windows, indices):
+            out = _rows(y[index])
+            _product(matrix, weights[index[0]], out)
+            if bias is not None:
+                out += bias.reshape(group, 1, -1)[index[0]]
+
+    divide(fill, unfolding.indices(threads), threads)
     return _joined(y)
 
 
-def spread(y: Array, w: Array, axes: Axes, group: int) -> Array:
+def spread(y: Array, w: Array, axes: Axes, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     unfolding = Unfolding(y, w.shape, axes, group)
     weights, features = unfolding.weight_matrix(w), _split(y, group)
     x = unfolding.zeros(tuple(axis.size for axis in axes), y)
     padded = x if unfolding.unpadded else unfolding.zeros(tuple(axis.extent for axis in axes), y)
     windows = window_view(padded, axes)
-    for index, buffer, matrix in unfolding.pieces(windows):
-        _product(_rows(features[index]), weights[index[0]], matrix)
-        piece = windows[index]
-        for part in unfolding.disjoint_parts(piece):
-            cells = piece[part]
-            cells += buffer[part]
+
+    def add(runs: Iterator[list[Index]]) -> None:
+        for index, buffer, matrix in unfolding.pieces(windows, itertools.chain.from_iterable(runs)):
+            _product(_rows(features[index]), weights[index[0]], matrix)
+            piece = windows[index]
+            for part in unfolding.disjoint_parts(piece):
+                cells = piece[part]
+                cells += buffer[part]
+
+    # The pieces of one image overlap, so one thread adds them all.
+    by_image = itertools.groupby(unfolding.indices(min(threads, group * len(y))), lambda index: index[:2])
+    divide(add, [list(run) for _, run in by_image], threads)
     if padded is not x:
         inner, outer = overlap(axes)
         x[inner] = padded[outer]
@@ -164,7 +184,7 @@ def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Arr
     features = _split(y, group)
     long_sum = math.prod(unfolding.positions[1:]) > 16 * min(unfolding.rows, _TERMS)
     total = np.zeros((group, w_shape[0] // group, unfolding.depth), FLOAT64 if long_sum else x.dtype)
-    for index, matrix in unfolding.unfold(x):
+    for index, matrix in unfolding.unfold(window_view(unfolding.padded(x), axes), unfolding.indices()):
         rows = _rows(features[index])
         for start in range(0, rows.shape[1], _TERMS):
             total[index[0]] += rows[:, start : start + _TERMS].mT @ matrix[:, start : start + _TERMS]

@@ -8,6 +8,7 @@ import numpy as np
 from ops import Array, Shape
 from ops.library.convolution import columns, depthwise, winograd
 from ops.library.convolution.window import Axes, window_counts
+from ops.sharing import most_threads, threads_for
 
 
 class Convolution(NamedTuple):
@@ -42,12 +43,13 @@ class Convolution(NamedTuple):
 
     def _by_blocks(self, x: Array, w: Array, bias: Array | None, transposed: bool) -> Array | None:
         side = self._block_side if winograd.allowed(w) else 0
-        return winograd.convolve(x, w, bias, self.axes, side, transposed) if side else None
+        return winograd.convolve(x, w, bias, self.axes, side, transposed, threads_for(self.flops)) if side else None
 
     def scratch(self, itemsize: int) -> int:
         piece = 2 * min(columns.piece_size(self.filters), self.flops)
         if side := self._block_side:
             piece = max(piece, winograd.scratch(self.image[0], self.filters, self.axes, side))
+        piece *= most_threads(self.flops)
         return itemsize * (2 * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece)
 
     def forward(self, x: Array, w: Array, bias: Array | None = None) -> Array:
@@ -58,7 +60,7 @@ class Convolution(NamedTuple):
             return y
         if depthwise.applies(w.shape, self.group):
             return depthwise.convolve(x, w, bias, self.axes)
-        return columns.convolve(x, w, bias, self.axes, self.group)
+        return columns.convolve(x, w, bias, self.axes, self.group, threads_for(self.flops))
 
     def transposed(self, y: Array, w: Array, bias: Array | None = None) -> Array:
         """The image that the features `y` spread into."""
@@ -73,7 +75,7 @@ class Convolution(NamedTuple):
             return mirror.forward(y, flipped, bias)
         if depthwise.applies(w.shape, self.group):
             return _biased(depthwise.spread(y, w, self.axes), bias)
-        return _biased(columns.spread(y, w, self.axes, self.group), bias)
+        return _biased(columns.spread(y, w, self.axes, self.group, threads_for(self.flops)), bias)
 
     def _gathers(self, w: Array) -> bool:
         """Whether to transpose by convolving with flipped filters, which copies windows where spreading adds them."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
-from ops.call import WORK_PER_CALL
+from ops.call import WORK_PER_CALL, WORK_PER_ELEMENT
 from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
@@ -20,6 +20,7 @@ from ops.library.convolution.window import (
     spatial_sizes,
     window_counts,
 )
+from ops.sharing import for_each, threads_for
 from ops.spec import require_shape
 from ops.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
@@ -77,13 +78,17 @@ def _large(draw: Draw) -> Sample:
     return Sample(draw.floats((1, 64, 112, 112)), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
 
 
+def _threads(x: Array) -> int:
+    """Together their pieces are no more than the whole, so they need no more scratch space."""
+    return threads_for(WORK_PER_ELEMENT * x.size)
+
+
 def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -> Array:
-    parts = list(pooling.pieces(source))
+    parts = pooling.pieces(source)
     if len(parts) == 1:
         return compute(source)
     result = allocate((*source.shape[:2], *sizes), source.dtype, memory_order(source))
-    for part in parts:
-        result[part] = compute(source[part])
+    for_each(lambda part: np.copyto(result[part], compute(source[part])), parts, _threads(source))
     return result
 
 
@@ -152,12 +157,15 @@ def max_pool_gradient(
     order = [0, *range(2, x.ndim), 1] if x.strides[1] == x.itemsize else range(x.ndim)
     dx = allocate(x.shape, x.dtype, order, zeroed=True)
     steps = [stride // dx.itemsize for stride in dx.strides]
-    for part in pooling.pieces(x):
+
+    def add(part: tuple[slice, slice]) -> None:
         indices = pooling.first_maxima(x[part], y[part], axes, steps).transpose(order).ravel()
         values = dy[part].transpose(order).ravel()
         if indices.min() < 0:
             indices, values = indices[indices >= 0], values[indices >= 0]
         np.add.at(dx[part].transpose(order).reshape(-1, copy=False), indices, values)
+
+    for_each(add, pooling.pieces(x), _threads(x))
     return dx
 
 

@@ -43,13 +43,13 @@ def _passes(axis: Axis, position: int) -> Iterator[tuple[tuple[slice, ...], tupl
             yield (*lead, windows), (*lead, cells)
 
 
-def pieces(x: Array) -> Iterator[tuple[slice, slice]]:
+def pieces(x: Array) -> list[tuple[slice, slice]]:
     """Sets of whole planes of `x` that are close in memory and about fill the cache."""
     batch, channels = x.shape[:2]
     planes = max(_PIECE // max(math.prod(x.shape[2:]), 1), 1)
     images, step = max(planes // channels, 1), channels if x.strides[1] == x.itemsize else planes
-    for image, channel in itertools.product(range(0, batch, images), range(0, channels, step)):
-        yield slice(image, image + images), slice(channel, channel + step)
+    starts = itertools.product(range(0, batch, images), range(0, channels, step))
+    return [(slice(image, image + images), slice(channel, channel + step)) for image, channel in starts]
 
 
 def _resized(x: Array, position: int, size: int, value: float, dtype: DType) -> Array:

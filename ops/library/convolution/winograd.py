@@ -7,6 +7,7 @@ serves only a model's stored float32 weights, and a convolution sent in a reques
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,17 @@ from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import cuts
-from ops.library.convolution.window import Axes, window_counts
+from ops.library.convolution.window import Axes, Index, window_counts
+from ops.library.linalg.multiplying import UNPACKED
+from ops.sharing import divide, even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
 # For each side of a block, with infinity as the last point. Thirds round half as coarsely as the usual 0, ±1 and ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 _TILES_AT_ONCE = 256
-_FILTER_PAIRS_AT_ONCE = 1 << 15
+_FILTERS_AT_ONCE = 64
+# Matrices that lie a power of 2 apart would compete for the same lines of the cache.
+_GAP = 16
 
 
 class _Transforms(NamedTuple):
@@ -48,11 +53,12 @@ def best_side(batch: int, w_shape: Shape, axes: Axes) -> int:
     plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and min(a.before, a.after) >= 0 for a in axes)
     if len(axes) != 2 or not plain or not all(w_shape):
         return 0
-    costs: dict[int, float] = {0: 9 * batch * math.prod(window_counts(axes))}
+    # Fetching the weights takes as long as 25 more positions.
+    costs: dict[int, float] = {0: 9 * (25 + batch * math.prod(window_counts(axes)))}
     for side in _POINTS:
         tiles = batch * math.prod(_blocks(window_counts(axes), side))
-        # Transforming the filters takes as long as 35 more tiles, and each side of a tile as 35 more channels.
-        costs[side] = (side + 2) ** 2 * (35 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
+        # Transforming the filters takes as long as 18 more tiles, and each side of a tile as 35 more channels.
+        costs[side] = (side + 2) ** 2 * (18 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
     return min(costs, key=costs.__getitem__)
 
 
@@ -65,7 +71,7 @@ def scratch(batch: int, w_shape: Shape, axes: Axes, side: int) -> int:
     """The elements that one piece holds at most."""
     down, across = _blocks(tuple(max(axis.size, axis.windows) for axis in axes), side)
     tiles, channels = min(batch * down * across, max(_TILES_AT_ONCE, across)), max(w_shape[:2])
-    return (side + 2) ** 2 * (3 * tiles * channels + 2 * max(_FILTER_PAIRS_AT_ONCE, channels))
+    return (side + 2) ** 2 * (3 * tiles * channels + _FILTERS_AT_ONCE * channels + _GAP)
 
 
 def _overlapping(x: Array, axis: int, side: int) -> Array:
@@ -96,40 +102,59 @@ def _evaluated(region: Array, side: int) -> Array:
 
 
 def _multiplied(tiles: Array, w: Array, side: int, transposed: bool) -> Array:
-    """The tiles times the filters, which are transformed a few at a time so that they stay in the cache."""
-    transform = _transforms(side).filter[:, :: -1 if transposed else 1].copy()
-    filters, channels = w.shape[int(transposed)], tiles.shape[-1]
+    """The tiles times the filters, which are transformed a few at a time. BLAS repacks no product of these sizes."""
+    transform = np.asfortranarray(_transforms(side).filter[:, :: -1 if transposed else 1])
+    taps = w.reshape(*w.shape[:2], 9).transpose((0, 2, 1) if transposed else (1, 2, 0))
+    channels, _, filters = taps.shape
     values = tiles.reshape(len(transform), -1, channels)
-    products = np.empty((*values.shape[:2], filters), FLOAT32)
-    step = max(_FILTER_PAIRS_AT_ONCE // channels, 1)
-    for start in range(0, filters, step):
-        checkpoint()
-        some = w[:, start : start + step] if transposed else w[start : start + step]
-        evaluated = (transform @ some.reshape(*some.shape[:2], 9).mT).swapaxes(0, 1)
-        np.matmul(values, evaluated if transposed else evaluated.mT, out=products[..., start : start + step])
+    points, count, _ = values.shape
+    products = np.empty((points, count, filters), FLOAT32)
+    step = min(_FILTERS_AT_ONCE, filters)
+    parts = even_slices(count, -(-count * channels * step // UNPACKED))
+
+    def multiply(starts: Iterator[int]) -> None:
+        buffer = np.empty((points, channels * step + _GAP), FLOAT32)[:, _GAP:].reshape(points, channels, step)
+        for start in starts:
+            checkpoint()
+            some, evaluated = slice(start, start + step), buffer[..., : filters - start]
+            np.matmul(transform, taps[..., some], out=evaluated.swapaxes(0, 1))
+            for part in parts:
+                np.matmul(values[:, part], evaluated, out=products[:, part, some])
+
+    divide(multiply, range(0, filters, step), threads_for(2 * values.size * filters))
     return products.reshape(*tiles.shape[:-1], filters)
 
 
 def _interpolate(products: Array, side: int, out: Array) -> None:
     transform = _transforms(side).block
-    rows = (transform @ products.reshape(len(products), -1)).reshape(side, *products.shape[1:])
-    np.matmul(transform, rows.transpose(2, 3, 0, 4, 1, 5), out=out.reshape(*out.shape[:3], -1, side, rows.shape[-1]))
+    by_column = products.reshape(*products.shape[:2], -1).swapaxes(0, 1)
+    rows = (transform @ by_column).reshape(len(products), side, *products.shape[2:])
+    np.matmul(transform, rows.transpose(2, 3, 1, 4, 0, 5), out=out.reshape(*out.shape[:3], -1, side, rows.shape[-1]))
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, side: int, transposed: bool) -> Array | None:
+def convolve(
+    x: Array, w: Array, bias: Array | None, axes: Axes, side: int, transposed: bool, threads: int
+) -> Array | None:
     """The convolution or its adjoint in x. None if it is not finite, as an infinity here spoils its whole tile."""
     vertical, horizontal = (axis.mirrored() if transposed else axis for axis in axes)
     down, across = _blocks((vertical.windows, horizontal.windows), side)
     image, filters = np.moveaxis(x, 1, -1), w.shape[int(transposed)]
     y = np.empty((len(x), down, side, across * side * filters), FLOAT32)
-    for cut in cuts((len(x), down), max(_TILES_AT_ONCE // across, 1)):
+    sizes = []
+
+    def fill(cut: Index) -> None:
         images, rows = (slice(cut[0], cut[0] + 1), cut[1]) if len(cut) == 2 else (cut[0], slice(0, down))
         out, top = y[images, rows], side * rows.start - vertical.before
         region = _region(image[images], top, -horizontal.before, side * out.shape[1] + 2, side * across + 2)
         _interpolate(_multiplied(_evaluated(region, side), w, side, transposed), side, out)
         if bias is not None:
             out += np.tile(bias, side * across)
-        if not np.isfinite(np.vdot(out, out)):
-            return None
+        sizes.append(np.vdot(out, out))
+
+    # Each piece transforms all the filters, so with few tiles the threads divide the filters instead.
+    share = -(-len(x) * down // threads) if len(x) * down * across > filters else len(x) * down
+    for_each(fill, cuts((len(x), down), max(min(_TILES_AT_ONCE // across, share), 1)), threads)
+    if not np.isfinite(sizes).all():
+        return None
     cropped = y.reshape(len(x), down * side, -1, filters)[:, : vertical.windows, : horizontal.windows]
     return np.moveaxis(np.ascontiguousarray(cropped), -1, 1)

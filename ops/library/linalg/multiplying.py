@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ops import Array, DType, Shape
+from ops.sharing import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT64, FLOATS
 
 _WORK_PER_MATRIX = 16_384
@@ -12,6 +13,11 @@ _WORK_PER_MATRIX = 16_384
 _WORK_PER_READ = 32
 # NumPy multiplies integer matrices in a plain loop.
 _INTEGER_SLOWDOWN = 128
+# With AVX-512, OpenBLAS does a product of up to this many multiplications without first repacking its operands.
+UNPACKED = 1_000_000
+_FEW_ROWS = 64
+# Whole numbers of its tiles, for a right operand that lies by rows and by columns.
+_BLOCK_WIDTHS = (64, 24)
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -38,7 +44,62 @@ def multiply(a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
         # NumPy's own loop runs along the rows of `a` and the columns of `b`.
         return np.asarray(np.ascontiguousarray(a) @ np.ascontiguousarray(b.mT).mT)
-    return np.asarray(_for_blas(a) @ _for_blas(b))
+    a, b = _for_blas(a), _for_blas(b)
+    if a.size * b.size <= UNPACKED:
+        return np.asarray(a @ b)
+    batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    multiply_into(out := np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype), a, b)
+    return out
+
+
+def multiply_into(out: Array, a: Array, b: Array) -> None:
+    """`out[...] = a @ b` for floats, on as many threads as pay."""
+    *batch, rows, columns = out.shape
+    count = math.prod(batch)
+    if count == 1 and batch:
+        out, a, b = (x[(0,) * (x.ndim - 2)] for x in (out, a, b))
+    threads = threads_for(product_work(out.dtype, count, rows, a.shape[-1], columns))
+    if threads == 1:
+        _on_one_thread(out, a, b)
+    elif count > 1:
+        axis = batch.index(max(batch))
+        arrays = [x.swapaxes(0, axis) for x in (out, *(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))]
+        for_each(lambda at: _on_one_thread(*[x[at] for x in arrays]), even_slices(batch[axis], threads), threads)
+    elif rows > columns:
+        for_each(lambda at: _on_one_thread(out[at], a[at], b), even_slices(rows, threads, 16), threads)
+    else:
+        unit = _BLOCK_WIDTHS[b.strides[1] != b.itemsize]
+        for_each(lambda at: _on_one_thread(out[:, at], a, b[:, at]), even_slices(columns, threads, unit), threads)
+
+
+def _on_one_thread(out: Array, a: Array, b: Array) -> None:
+    if out.ndim == 2 and 1 < len(a) <= _FEW_ROWS and len(a) * b.size > UNPACKED:
+        done = _in_blocks(out, a, b)
+        out, b = out[:, done:], b[:, done:]
+    if out.size:
+        np.matmul(a, b, out=out)
+
+
+def _in_blocks(out: Array, a: Array, b: Array) -> int:
+    """Repacking `b` would take longer than multiplying so few rows by it. Gives the number of columns that are done."""
+    rows, depth = a.shape
+    by_columns = b.strides[1] != b.itemsize
+    width = _BLOCK_WIDTHS[by_columns]
+    fewest = -(-rows * depth * width // UNPACKED)
+    parts = next((parts for parts in range(fewest, 2 * fewest + 1) if depth % parts == 0), 0)
+    if not parts or not (done := b.shape[1] - b.shape[1] % width):
+        return 0
+    left = a.reshape(rows, parts, 1, -1).transpose(1, 2, 0, 3)
+    blocks = b[:, :done].reshape(parts, depth // parts, -1, width).swapaxes(1, 2)
+    target = out[:, :done].reshape(rows, -1, width).swapaxes(0, 1)
+    if by_columns:
+        products = blocks.mT @ left.mT.copy()
+        target[...] = (products.sum(0) if parts > 1 else products[0]).mT
+    elif parts > 1:
+        target[...] = (left @ blocks).sum(0)
+    else:
+        np.matmul(left[0], blocks[0], out=target)
+    return int(done)
 
 
 def multiply_into_shape(a: Array, b: Array, shape: Shape) -> Array:

@@ -94,7 +94,8 @@ def test_layers_and_their_adjoints_in_any_layout_and_piece_size(layer, layout, p
 def test_stored_weights_stay_within_float32_rounding(pads, tiles, side, monkeypatch):
     monkeypatch.setattr(winograd, "best_side", lambda *_: side)
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles)
-    monkeypatch.setattr(winograd, "_FILTER_PAIRS_AT_ONCE", 2000)
+    monkeypatch.setattr(winograd, "_FILTERS_AT_ONCE", 31)
+    monkeypatch.setattr(winograd, "UNPACKED", 50_000)
     x, w, b = normal(3, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
     (direct,) = run("Conv", x, w, b, pads=pads)
     dy = normal(*direct.shape)

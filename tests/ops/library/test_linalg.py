@@ -102,3 +102,12 @@ def test_trilu_selects_at_any_diagonal(k):
     x, near = np.full((3, 4), np.nan), max(-9, min(k, 9))
     assert_array_equal(run("Trilu", x, k)[0], np.triu(x, near))
     assert_array_equal(run("Trilu", x, k, upper=False)[0], np.tril(x, near))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 9000, 70), (16, 384, 200), (64, 1536, 129), (50, 2003, 20)])
+def test_a_few_rows_times_a_large_matrix(rows, depth, columns, dtype, order):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (rows, depth)), rng.integers(-9, 9, (depth, columns))
+    np.testing.assert_array_equal(run("MatMul", a.astype(dtype), b.astype(dtype, order))[0], a @ b)

@@ -1,0 +1,65 @@
+"""How whole-array kernels divide their work among threads.
+
+A service with several workers holds BLAS to one thread, as its threads spin while they wait. Ours sleep, so a lone
+request can have every core without slowing the others when there are many.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from ops.threads import Item, share, thread_count
+
+# Waking a thread takes about half as long as this much work, in flops of a matrix product.
+WORK_PER_THREAD = 1 << 24
+
+_divided = ContextVar("divided", default=False)
+
+
+@functools.cache
+def _blas() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def most_threads(work: int) -> int:
+    """The bound that scratch space must allow for."""
+    return max(min(thread_count(), work // WORK_PER_THREAD), 1)
+
+
+def threads_for(work: int) -> int:
+    """The threads that pay here and now, given those that BLAS starts itself. Divided work is not divided again."""
+    if (most := most_threads(work)) == 1 or _divided.get():
+        return 1
+    # A BLAS that cannot be asked, such as Apple's, uses every core.
+    own: int = max((library.num_threads for library in _blas()), default=thread_count())
+    return max(min(most, thread_count() // own), 1)
+
+
+def divide(run: Callable[[Iterator[Item]], None], items: Sequence[Item], threads: int) -> None:
+    """Call `run` on up to `threads` threads, which draw the items from one iterator."""
+    if min(threads, len(items)) <= 1:
+        return run(iter(items))
+    token = _divided.set(True)
+    try:
+        return share(run, items, min(threads, len(items)))
+    finally:
+        _divided.reset(token)
+
+
+def for_each(run: Callable[[Item], object], items: Sequence[Item], threads: int) -> None:
+    def run_all(drawn: Iterator[Item]) -> None:
+        for item in drawn:
+            run(item)
+
+    divide(run_all, items, threads)
+
+
+def even_slices(length: int, count: int, unit: int = 1) -> list[slice]:
+    """At most `count` slices that cover `length` and start at multiples of `unit`."""
+    units = -(-length // unit)
+    count = max(min(count, units), 1)
+    return [*itertools.starmap(slice, itertools.pairwise(unit * (units * k // count) for k in range(count + 1)))]
