@@ -119,8 +119,9 @@ class Backward:
                 None if k in untyped else self._emit(x, step, forward, emitted) for k, x in enumerate(node.inputs)
             ]
             if (attrs := self._attrs.get((step.call, node))) is None:
+                present = [value is not None or k in untyped for k, value in enumerate(inputs)]
                 try:
-                    op.check_arity([value is not None or k in untyped for k, value in enumerate(inputs)])
+                    op.check_arity(present + [False] * (len(op.inputs) - len(present)))
                     attrs = self._attrs[step.call, node] = op.read_attrs(node_attrs(node, forward))
                 except OpError as error:
                     raise _miswired(step, error.detail) from None
@@ -134,7 +135,8 @@ class Backward:
     def _wired(self, wire: Wire, step: Step, forward: Forward) -> int | None:
         values = step.inputs if wire.role == "I" else step.outputs
         if not 0 <= wire.index < len(values):
-            raise _miswired(step, f"The call has no {wire}.")
+            fault = f"The call has no {wire}."
+            raise _miswired(step, fault) from IndexError(fault)
         if (value := values[wire.index]) is None:
             return None
         if wire.role == "GO":

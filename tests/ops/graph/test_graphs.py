@@ -106,7 +106,7 @@ def test_a_gradient_never_reads_an_output_that_was_rounded_to_half_precision(nam
 @pytest.mark.parametrize(
     ("maker", "words"),
     [
-        (Node("Mul", GO(0)), "Mul takes 2 inputs"),
+        (Node("Mul", GO(0)), "Mul needs the input B"),
         (Node("Neg", GO(0), 2.0), "Neg takes 1 input"),
         (Node("Mul", GO(0), None), "Mul needs the input B"),
         (Node("Neg", GO(0), alpha=1), "Neg has no attribute 'alpha'"),
