@@ -44,7 +44,8 @@ def convert_into(out: Array, array: Array) -> None:
 
 
 def _is_faster(array: Array, dtype: DType) -> bool:
-    return array.size >= _WORTHWHILE and (array.dtype == FLOAT16) != (dtype == FLOAT16)
+    # From bfloat16, ml_dtypes has a faster loop of its own.
+    return array.size >= _WORTHWHILE and array.dtype != BFLOAT16 and (array.dtype == FLOAT16) != (dtype == FLOAT16)
 
 
 @functools.cache
