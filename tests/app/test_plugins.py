@@ -178,3 +178,22 @@ def quitter(x: Array, *, out: Array) -> None:
             client.op("Quitter")([-1.0])
         assert client.op("Quitter")([2.0]).tolist() == [2.0]
         assert server.workers == workers
+
+
+def test_an_ops_own_names_win_over_the_protocols(tmp_path):
+    source = """
+from ops import GO, Array, Node, pointwise
+
+@pointwise("Descend(X, X_grad) -> new_grad", gradient=[GO(0), Node("Neg", GO(0))])
+def step(x: Array, slope: Array, *, priority: float = 0.0, out: Array) -> None:
+    \"""X - X_grad + priority.\"""
+    out[...] = x - slope + priority
+"""
+    (tmp_path / "step.py").write_text(source)
+    inputs = [{"name": name, "datatype": "FP64", "shape": [1], "data": [x]} for name, x in (("X", 5), ("X_grad", 2))]
+    with serving("--plugin", tmp_path / "step.py") as server, httpx.Client(base_url=f"{server.url}/v2/models") as http:
+        reply = http.post("/Descend/infer", json={"inputs": inputs, "parameters": {"priority": 10}})
+        assert reply.json()["outputs"][0]["data"] == [13]
+        wanted = [{"name": "new_grad"}, {"name": "X_grad_grad"}]
+        reply = http.post("/Descend.gradient/infer", json={"inputs": inputs, "outputs": wanted})
+        assert [output["data"] for output in reply.json()["outputs"]] == [[3], [-1]]

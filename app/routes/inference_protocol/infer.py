@@ -24,7 +24,7 @@ from opserve.dtypes import PROTOCOL_NAMES, Array
 from opserve.packing import Chunks, Gap, json_form, raw_bytes
 
 HEADER_LENGTH = b"inference-header-content-length"
-# Parameters that are no attributes: the protocol's own, Triton's for its scheduler, and MLServer's hint.
+# Parameters that are no attributes, unless an op declares them: Triton's own, and MLServer's hint.
 _RESERVED = frozenset(
     {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "content_type"}
 )
@@ -149,6 +149,13 @@ def _tensors(inputs: list[InferenceInput], tail: memoryview) -> dict[str, Any]:
     return tensors
 
 
+def _own_names(target: Op | Model) -> tuple[Container[str], Container[str]]:
+    """Of the inputs and of the outputs."""
+    if isinstance(target, Model):
+        return target.graph.inputs, target.graph.outputs
+    return [port.name for port in target.inputs], [port.name for port in target.outputs]
+
+
 def _split_gradients(names: list[str], own: Container[str]) -> dict[str, str]:
     """For each name that stands for a gradient, the name of the value that it belongs to."""
     return {
@@ -157,7 +164,7 @@ def _split_gradients(names: list[str], own: Container[str]) -> dict[str, str]:
 
 
 def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max_items: int) -> dict[str, Any]:
-    attrs = {name: value for name, value in parameters.items() if name not in _RESERVED}
+    attrs = {name: value for name, value in parameters.items() if name not in _RESERVED or name in op.attrs}
     for name, value in attrs.items():
         if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "tensor"):
             try:
@@ -190,7 +197,7 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
     target, verb = served.target, _verb(served)
     message: dict[str, Any] = {"inputs": tensors}
     if served.gradient:
-        inputs, outputs = (target.graph.inputs, target.graph.outputs) if isinstance(target, Model) else ((), ())
+        inputs, outputs = _own_names(target)
         seeds = _split_gradients([*tensors], inputs)
         message["output_grads"] = {output: tensors.pop(name) for name, output in seeds.items()}
         if wanted:
@@ -202,7 +209,7 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
             message["outputs"] = [*wanted]
         job = model_job(target.graph, verb, message)
     else:
-        if wanted or served.gradient or not _RESERVED.issuperset(parameters):
+        if wanted or served.gradient or target.attrs or not _RESERVED.issuperset(parameters):
             message |= _op_fields(target, parameters, [*wanted, *message.get("output_grads", ())], max_items)
         job = op_job(target, verb, message)
 
