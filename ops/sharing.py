@@ -12,8 +12,8 @@ from typing import Any
 
 from ops.threads import Item, share, thread_count
 
-# Waking a thread takes about half as long as this much work, in flops of a matrix product.
-WORK_PER_THREAD = 1 << 24
+# In flops of a matrix product. With less than this to do, a thread takes as long to wake as it saves.
+WORK_PER_THREAD = 25_000_000
 
 _divided = ContextVar("divided", default=False)
 

@@ -16,6 +16,8 @@ CALLS = {
     "wide product": ("MatMul", [(17, 500), (500, 333)], {}),
     "broadcast product": ("MatMul", [(2, 1, 40, 50), (5, 50, 60)], {}),
     "one image": ("Conv", [(1, 3, 90, 70), (16, 3, 5, 5)], {"strides": [2, 1]}),
+    "bands": ("Conv", [(1, 3, 300, 150), (4, 3, 7, 7)], {"strides": [2, 1], "dilations": [2, 1]}),
+    "depthwise": ("Conv", [(2, 16, 30, 30), (16, 1, 3, 3)], {"group": 16, **PADDED}),
     "images": ("Conv", [(5, 16, 30, 30), (16, 16, 3, 3)], {"strides": [2, 2]}),
     "groups": ("Conv", [(1, 12, 40, 40), (8, 3, 3, 3)], {"group": 4}),
     "many tiles": ("Conv", [(1, 40, 61, 50), (48, 40, 3, 3)], PADDED),

@@ -12,7 +12,7 @@ import numpy as np
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import cuts
-from ops.library.convolution.window import Axes, Index, allocate, overlap, window_counts, window_view
+from ops.library.convolution.window import Axes, Axis, Index, allocate, overlap, window_counts, window_view
 from ops.library.linalg.multiplying import multiply_into
 from ops.sharing import divide
 from opserve.dtypes import FLOAT64
@@ -153,6 +153,17 @@ def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int, thr
     return _joined(y)
 
 
+def _rounds(indices: list[Index], first: Axis, threads: int) -> list[list[list[Index]]]:
+    """The pieces in rounds of runs, such that no two runs of one round touch the same cell."""
+    images = [list(run) for _, run in itertools.groupby(indices, lambda index: index[:2])]
+    if len(images) < threads and len(indices[0]) == 3:
+        band = indices[0][2]
+        if band.stop * first.stride >= (first.kernel - 1) * first.dilation:
+            # A band of rows then overlaps only its two neighbours.
+            return [[[index] for run in images for index in run[parity::2]] for parity in (0, 1)]
+    return [images]
+
+
 def spread(y: Array, w: Array, axes: Axes, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     unfolding = Unfolding(y, w.shape, axes, group)
@@ -169,9 +180,8 @@ def spread(y: Array, w: Array, axes: Axes, group: int, threads: int) -> Array:
                 cells = piece[part]
                 cells += buffer[part]
 
-    # The pieces of one image overlap, so one thread adds them all.
-    by_image = itertools.groupby(unfolding.indices(min(threads, group * len(y))), lambda index: index[:2])
-    divide(add, [list(run) for _, run in by_image], threads)
+    for runs in _rounds(unfolding.indices(min(threads, group * len(y))), axes[0], threads):
+        divide(add, runs, threads)
     if padded is not x:
         inner, outer = overlap(axes)
         x[inner] = padded[outer]

@@ -59,7 +59,7 @@ class Convolution(NamedTuple):
         if (y := self._by_blocks(x, w, bias, transposed=False)) is not None:
             return y
         if depthwise.applies(w.shape, self.group):
-            return depthwise.convolve(x, w, bias, self.axes)
+            return depthwise.convolve(x, w, bias, self.axes, threads_for(depthwise.SLOWDOWN * self.flops))
         return columns.convolve(x, w, bias, self.axes, self.group, threads_for(self.flops))
 
     def transposed(self, y: Array, w: Array, bias: Array | None = None) -> Array:

@@ -5,9 +5,13 @@ import math
 import numpy as np
 
 from ops import Array, Shape, checkpoint
+from ops.blocks import cuts
 from ops.library.convolution.columns import piece_size
 from ops.library.convolution.window import Axes, overlap, window_view
+from ops.sharing import for_each
 
+SLOWDOWN = 16
+"""How much longer a flop takes here than in a matrix product."""
 _FEWEST_CHANNELS = 8
 _MOST_TAPS = 128
 
@@ -21,7 +25,7 @@ def _padded_zeros(like: Array, axes: Axes) -> Array:
     return np.zeros((len(like), *(axis.extent for axis in axes), like.shape[1]), like.dtype)
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes) -> Array:
+def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, threads: int) -> Array:
     padded, (inner, outer) = _padded_zeros(x, axes), overlap(axes)
     padded[outer] = np.moveaxis(x, 1, -1)[inner]
     windows = window_view(padded, axes)
@@ -32,7 +36,9 @@ def convolve(x: Array, w: Array, bias: Array | None, axes: Axes) -> Array:
     filters = np.tile(np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1)), repeats)
     taps = "ijk"[: len(axes)]
     y: Array = np.empty(runs.shape[: len(axes) + 2], x.dtype)
-    np.einsum(f"...c{taps},{taps}c->...c", runs, filters, out=y)
+    rows = math.prod(y.shape[:2])
+    pieces = cuts(y.shape[:2], -(-rows // threads))
+    for_each(lambda at: np.einsum(f"...c{taps},{taps}c->...c", runs[at], filters, out=y[at]), pieces, threads)
     if bias is not None:
         y += np.tile(bias, repeats)
     return np.moveaxis(y.reshape(windows.shape[: y.ndim]), -1, 1)

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, checkpoint
 from ops.blocks import cuts
 from ops.library.convolution.window import Axes, Index, window_counts
 from ops.library.linalg.multiplying import UNPACKED
+from ops.library.reduction.stretching import stretch
 from ops.sharing import divide, even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
@@ -48,6 +48,7 @@ def _blocks(sizes: Shape, side: int) -> list[int]:
     return [-(-size // side) for size in sizes]
 
 
+@functools.lru_cache(maxsize=256)
 def best_side(batch: int, w_shape: Shape, axes: Axes) -> int:
     """The side of the block that is fastest, or 0 for the direct sum."""
     plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and min(a.before, a.after) >= 0 for a in axes)
@@ -75,11 +76,11 @@ def scratch(batch: int, w_shape: Shape, axes: Axes, side: int) -> int:
 
 
 def _overlapping(x: Array, axis: int, side: int) -> Array:
-    """`axis` cut into tiles, as two axes."""
+    """`axis` of a contiguous array cut into tiles, as two axes."""
     shape, strides = list(x.shape), list(x.strides)
     shape[axis : axis + 1] = (shape[axis] - 2) // side, side + 2
     strides.insert(axis, side * strides[axis])
-    return as_strided(x, shape, strides)
+    return np.ndarray(shape, x.dtype, x, 0, strides)
 
 
 def _region(x: Array, top: int, left: int, height: int, width: int) -> Array:
@@ -138,23 +139,24 @@ def convolve(
     """The convolution or its adjoint in x. None if it is not finite, as an infinity here spoils its whole tile."""
     vertical, horizontal = (axis.mirrored() if transposed else axis for axis in axes)
     down, across = _blocks((vertical.windows, horizontal.windows), side)
-    image, filters = np.moveaxis(x, 1, -1), w.shape[int(transposed)]
+    image, filters = x.transpose(0, 2, 3, 1), w.shape[int(transposed)]
     y = np.empty((len(x), down, side, across * side * filters), FLOAT32)
-    sizes = []
+    biases = None if bias is None else bias[None].repeat(side * across, 0).ravel()
+    squares = []
 
     def fill(cut: Index) -> None:
         images, rows = (slice(cut[0], cut[0] + 1), cut[1]) if len(cut) == 2 else (cut[0], slice(0, down))
         out, top = y[images, rows], side * rows.start - vertical.before
         region = _region(image[images], top, -horizontal.before, side * out.shape[1] + 2, side * across + 2)
         _interpolate(_multiplied(_evaluated(region, side), w, side, transposed), side, out)
-        if bias is not None:
-            out += np.tile(bias, side * across)
-        sizes.append(np.vdot(out, out))
+        if biases is not None:
+            stretch(np.add, out, biases, out)
+        squares.append(np.vdot(out, out))
 
     # Each piece transforms all the filters, so with few tiles the threads divide the filters instead.
     share = -(-len(x) * down // threads) if len(x) * down * across > filters else len(x) * down
     for_each(fill, cuts((len(x), down), max(min(_TILES_AT_ONCE // across, share), 1)), threads)
-    if not np.isfinite(sizes).all():
+    if not all(map(math.isfinite, squares)):
         return None
     cropped = y.reshape(len(x), down * side, -1, filters)[:, : vertical.windows, : horizontal.windows]
-    return np.moveaxis(np.ascontiguousarray(cropped), -1, 1)
+    return np.ascontiguousarray(cropped).transpose(0, 3, 1, 2)
