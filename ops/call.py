@@ -218,12 +218,20 @@ class Call:
 
         return converting
 
+    def _empty_results(self, arrays: Sequence[Array | None]) -> list[Array]:
+        if check := self.op.when_empty:
+            try:
+                check(*arrays, **self._named(check))
+            except FAILURES as error:
+                raise self.op.explain(error)  # noqa: B904
+        return [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
+
     @functools.cached_property
     def array_kernel(self) -> Callable[[Sequence[Array | None]], list[Array]]:
         """A whole-array kernel with its attributes bound, whose results are just what `outputs` promises."""
         op, outputs, kernel = self.op, self.outputs, self._bound_kernel()
         if not self.written:
-            return lambda _: [np.empty(spec.shape, spec.dtype) for spec in outputs]
+            return self._empty_results
         widens = not op.moves_data and any(x.dtype in HALVES for x in self._given())
         shares, count, first = op.view, len(outputs), outputs[0]
 

@@ -67,6 +67,8 @@ class OpOptions(Options, total=False):
     """Checks the shapes and gives the output's, or a list with one for each output. By default the first input's."""
     scratch: Rule
     """Peak bytes of temporary arrays. By default twice the inputs and outputs."""
+    when_empty: Rule
+    """Checks the arrays of a call whose outputs are all empty, since that call never reaches the kernel."""
     decides_shape: Collection[str]
     """Inputs whose values the shape rule or the gradient maker needs."""
     shape_only: Collection[str]

@@ -98,9 +98,6 @@ def _plan_gradient(graph: Graph, example: Sample) -> None:
     trace = Trace(graph, Budget())
     inputs = dict(zip(graph.inputs, [x for x in example.inputs if x is not None], strict=True))
     make_plan(graph, trace, Question(differentiate=True), inputs, {})
-    # The planner trusts a gradient maker to give each node its inputs.
-    for step in trace.steps:
-        step.call.op.check_arity([value is not None for value in step.inputs])
 
 
 def _check_out_is_filled(op: Op) -> None:

@@ -74,6 +74,7 @@ class Op:
     flops: Rule | int | None = None
     work: Rule | None = None
     scratch: Rule | None = None
+    when_empty: Rule | None = None
     inplace: Sequence[tuple[int, int]] = ()
     gradient: GradientMaker | None = None
     gradient_of: str | None = None

@@ -10,6 +10,7 @@ from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shap
 from ops.library.indexing.combining import LANES, combine_into
 from ops.library.indexing.places import (
     Places,
+    check_tuples,
     checked_indices,
     element_places,
     elements_shape,
@@ -85,6 +86,7 @@ def _gather_samples(draw: Draw) -> Sample:
     scratch=lambda data, indices: 32 * indices.size,
     example=Sample([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [2, 0, 2]),
     samples=_gather_samples,
+    when_empty=lambda data, indices, *, axis: checked_indices(indices, data.shape[axis]),
     large=lambda draw: Sample(draw.floats((8192, 256)), draw.integers((32, 128), 0, 8191)),
     **_gather_options("Gather", slices_shape),
 )
@@ -102,7 +104,11 @@ def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     return np.asarray(data[index])  # `take` would first copy all of the data.
 
 
-@op("GatherGradient(dY, indices: Tind) -> dX", **_gradient_options("Gather", slices_shape))
+@op(
+    "GatherGradient(dY, indices: Tind) -> dX",
+    when_empty=lambda dy, indices, *, shape, axis: checked_indices(indices, shape[axis]),
+    **_gradient_options("Gather", slices_shape),
+)
 def gather_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) -> Array:
     """Zeros, with each slice of dY added to the one that Gather read it from.
 
@@ -180,6 +186,7 @@ def _gather_nd_samples(draw: Draw) -> Sample:
     scratch=_flattening_scratch,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [1, 1]]),
     samples=_gather_nd_samples,
+    when_empty=lambda data, indices, *, batch_dims: check_tuples(data.shape, indices, batch_dims),
     large=lambda draw: Sample(draw.floats((128, 128, 64)), draw.integers((16384, 2), 0, 127)),
     **_gather_options("GatherND", tuples_shape),
 )
@@ -194,7 +201,11 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return tuple_places(data.shape, indices, batch_dims).picked(data).reshape(shape)
 
 
-@op("GatherNDGradient(dY, indices: Tind) -> dX", **_gradient_options("GatherND", tuples_shape))
+@op(
+    "GatherNDGradient(dY, indices: Tind) -> dX",
+    when_empty=lambda dy, indices, *, shape, batch_dims: check_tuples(shape, indices, batch_dims),
+    **_gradient_options("GatherND", tuples_shape),
+)
 def gather_nd_gradient(dy: Array, indices: Array, *, shape: Ints, batch_dims: int = 0) -> Array:
     """Zeros, with each part of dY added to the one that GatherND read it from.
 

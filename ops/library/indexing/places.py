@@ -140,6 +140,11 @@ def tuples_shape(shape: Shape, indices: Spec, batch_dims: int = 0, shortest: int
     return indices.shape[:-1] + shape[batch_dims + length :]
 
 
+def check_tuples(shape: Shape, indices: Array, batch_dims: int = 0) -> None:
+    for component, size in enumerate(shape[batch_dims : batch_dims + indices.shape[-1]]):
+        checked_indices(indices[..., component], size)
+
+
 def tuple_places(shape: Shape, indices: Array, batch_dims: int = 0) -> Places:
     end = batch_dims + indices.shape[-1]
     positions = np.empty(indices.shape[:-1], np.int64)

@@ -11,6 +11,7 @@ from ops.library.indexing.combining import combine_into, mean_with, overwritten,
 from ops.library.indexing.gathering import element_samples, index_tuples
 from ops.library.indexing.places import (
     Places,
+    check_tuples,
     element_places,
     elements_shape,
     scatter_scratch,
@@ -185,6 +186,10 @@ def _tuple_updates_shape(shape: Shape, indices: Spec) -> Shape:
     return tuples_shape(shape, indices, shortest=0)
 
 
+def _check_tuples(data: Array, indices: Array, *_: Array | None) -> None:
+    check_tuples(data.shape, indices)
+
+
 def _tuple_samples(draw: Draw) -> Sample:
     shape, leading = draw.shape(1, 3, smallest=1), draw.shape(0, 2)
     length = draw.choice(draw.integer(0, len(shape)), draw.integer(1, len(shape)))
@@ -213,6 +218,7 @@ indices: Tuples along the last axis, which index the data's leading axes."""
     gradient=_tuples_gradient,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1]], [[30.0, 40.0]]),
     samples=_tuple_samples,
+    when_empty=_check_tuples,
     large=_large_tuples,
     **_scatter_options(_tuple_updates_shape),
 )
@@ -225,6 +231,7 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: Reduct
 @op(
     "ScatterNDGradient(dY, indices: Tind, data?, updates?) -> dupdates",
     doc=_GRADIENT_DOC.format("ScatterND"),
+    when_empty=_check_tuples,
     **_gradient_options("ScatterND", _tuple_updates_shape),
 )
 def scatter_nd_gradient(dy: Array, indices: Array, data: Array | None, updates: Array | None) -> Array:

@@ -145,3 +145,20 @@ def test_one_hot_marks_nothing_for_an_index_out_of_range(indices, marked):
 def test_non_zero_of_special_values_and_scalars():
     assert run("NonZero", [np.nan, -0.0, 5e-324])[0].tolist() == [[0, 2]]
     assert [run("NonZero", x)[0].shape for x in (0.0, 1.0)] == [(0, 0), (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "updates", "attrs"),
+    [
+        ("Gather", (3, 0), [], {}),
+        ("GatherGradient", (1, 1, 0), [], {"shape": [3, 0]}),
+        ("GatherND", (3, 0), [], {}),
+        ("GatherNDGradient", (1, 0), [], {"shape": [3, 0]}),
+        ("ScatterND", (3, 0), [np.ones((1, 0))], {}),
+        ("ScatterNDGradient", (3, 0), [], {}),
+    ],
+)
+def test_indices_are_checked_even_if_their_slices_are_empty(name, first, updates, attrs):
+    assert not run(name, np.ones(first), [[-3]], *updates, **attrs)[0].size
+    with pytest.raises(OpError, match="needs indices from -3 to 2"):
+        run(name, np.ones(first), [[3]], *updates, **attrs)
