@@ -29,6 +29,7 @@ INPUT_SCRATCH = 16
 LAYOUT_MATTERS = 2048
 # NumPy copies a broadcast input into its buffer if the runs are shorter than that, which past this length only costs.
 BUFFER = 1024
+SHORT_ROW = 32
 
 
 class Link(NamedTuple):
@@ -129,21 +130,30 @@ class Chain:
         buffers = [np.empty(min(block, self.size), dtype) for dtype in dtypes]
         # NumPy's own handling of unaligned data is slower than one copy into the cache.
         unaligned = [index for index, x in enumerate(whole) if not x.flags.aligned]
+        inputs = whole[: len(whole) - len(self.outputs)]
         shape: Shape = ()
         for cut in pieces:
             checkpoint()
             registers: list[Any] = [x[cut] for x in whole]
             if registers[0].shape != shape:
                 shape = registers[0].shape
+                tiles = [(index, x[cut].copy()) for index, x in enumerate(inputs) if _repeats_short_rows(x, len(cut))]
                 spare = [buffer[: math.prod(shape)].reshape(shape) for buffer in buffers]
                 scratch, stages = [*spare[: len(self.scratch)], None], spare[len(self.scratch) :]
             for index in unaligned:
                 registers[index] = registers[index].copy()
+            for index, tile in tiles:
+                registers[index] = tile
             for stage, index in enumerate(staged):
                 registers[index] = stages[stage]
             self._apply(registers + scratch)
             for index in staged:
                 whole[index][cut] = registers[index]
+
+
+def _repeats_short_rows(x: Array, cut_axes: int) -> bool:
+    """Whether every block of `x` is the same, and has rows so short that one full copy is faster to loop over."""
+    return x.shape[-1] < SHORT_ROW and x.strides[-1] != 0 and not any(x.strides[:cut_axes])
 
 
 def _stretched(array: Array, shape: Shape) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ops.errors import FAILURES, KernelError, LimitError, OpError, require
-from ops.halves import convert_into, converted
+from ops.halves import TABLE_SIZE, convert_into, converted, look_up
 from ops.schema import Op, Port, Rule, spread
 from ops.spec import Shape, Spec, Tensor, broadcast_shape
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
@@ -216,6 +216,10 @@ class Call:
             if result is not out:
                 convert_into(out, result)
 
+        # Only our own kernels are known to take any value and to give the same result each time.
+        unary = len(self.op.inputs) == 1 and stored == [stored[-1]] * 2 and stored[-1] in HALVES
+        if unary and self.written > 2 * TABLE_SIZE and self.op.kernel.__module__.startswith("ops.library."):
+            return functools.partial(look_up, converting)
         return converting
 
     def _empty_results(self, arrays: Sequence[Array | None]) -> list[Array]:

@@ -1,6 +1,7 @@
-"""Conversions to and from float16, with NumPy's results. NumPy's own loops branch on every element."""
+"""Ways around NumPy's float16 conversions, which branch on every element. The results are the same."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, ca
 
 _PIECE = 49_152
 _WORTHWHILE = 8192
+_PATTERNS = np.arange(1 << 16, dtype=np.uint16)
+TABLE_SIZE = _PATTERNS.size
 _FRACTION_BITS, _SMALLEST_EXPONENT, _INFINITY, _SIGN = 10, -14, 0x7C00, 0x8000
 
 
@@ -43,6 +46,18 @@ def convert_into(out: Array, array: Array) -> None:
             convert(source, target)
 
 
+# Room for every kernel of the longest chain, in 16 MiB.
+@functools.lru_cache(maxsize=128)
+def _table(kernel: Callable[..., None], dtype: DType) -> Array:
+    kernel(_PATTERNS.view(dtype), out=(table := np.empty(TABLE_SIZE, dtype)))
+    return table.view(np.uint16)
+
+
+def look_up(kernel: Callable[..., None], x: Array, *, out: Array) -> None:
+    """A unary kernel on 16-bit floats, from a table of all its results."""
+    _table(kernel, x.dtype).take(x.view(np.uint16), out=out.view(np.uint16), mode="wrap")
+
+
 def _is_faster(array: Array, dtype: DType) -> bool:
     # From bfloat16, ml_dtypes has a faster loop of its own.
     return array.size >= _WORTHWHILE and array.dtype != BFLOAT16 and (array.dtype == FLOAT16) != (dtype == FLOAT16)
@@ -50,7 +65,7 @@ def _is_faster(array: Array, dtype: DType) -> bool:
 
 @functools.cache
 def _every_half() -> Array:
-    return np.arange(1 << 16, dtype=np.uint16).view(FLOAT16).astype(FLOAT32)
+    return _PATTERNS.view(FLOAT16).astype(FLOAT32)
 
 
 def _widen(halves: Array, out: Array) -> None:

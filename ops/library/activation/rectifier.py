@@ -115,7 +115,7 @@ def _check_ceiling(*_: Spec, n: float) -> None:
     inplace=[(0, 0)],
     one_pass=True,
     domain=(-4, 8),
-    # X is between the bounds wherever Y is, and is not rounded onto one in half precision.
+    # X is between the bounds wherever Y is.
     gradient=Node("ReluNGradient", I(0), GO(0)),
     example=[-1.0, 2.0, 7.0],
 )

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from ops.halves import converted
-from opserve.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES
+from ops.local import run
+from ops.registry import all_ops
+from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(FLOAT16)
 FINITE = HALVES[np.isfinite(HALVES)]
@@ -42,3 +44,13 @@ def test_to_and_from_every_other_dtype(dtype):
     assert_as_numpy(fitting, dtype)
     for bound in (60_000, 1 << 40):
         assert_as_numpy(np.random.default_rng(0).integers(-bound, bound, 1 << 16).astype(dtype), FLOAT16)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_a_large_call_from_a_table_equals_a_small_one_that_is_computed(dtype):
+    every = HALVES.view(dtype)
+    unary = [op for op in all_ops() if op.elementwise and len(op.inputs) == 1 and op.family in ("math", "activation")]
+    for op in unary:
+        (small,), (large,) = (run(op.name, x) for x in (every, np.stack([every] * 3, axis=1)[::-1]))
+        np.testing.assert_array_equal(large[::-1, 1].astype(FLOAT32), small.astype(FLOAT32), op.name)
+    assert len(unary) > 50
