@@ -253,6 +253,8 @@ class Call:
                 raise KernelError("op_failed", f"{op.name} gave {len(returned)} outputs in place of {count}.")
             results: list[Array] = []
             for value, spec in zip(returned, outputs, strict=True):
+                if value is None:
+                    raise KernelError("op_failed", f"{op.name} returned None in place of an array.")
                 result = converted(np.asarray(value), spec.dtype)
                 if result.shape != spec.shape:
                     detail = f"{op.name} gave the shape {list(result.shape)}, but its rule says {list(spec.shape)}."

@@ -104,7 +104,8 @@ class Numbers:
             ) from None
         with np.errstate(over="ignore", invalid="ignore"):
             array = cast(wide, dtype)
-        if array is not wide and (infinite := np.isinf(array)).any() and (lost := infinite & np.isfinite(wide)).any():
+        overflowed = array is not wide and np.count_nonzero(infinite := np.isinf(array))
+        if overflowed and (lost := infinite & np.isfinite(wide)).any():
             raise self._error(int(lost.argmax()), too_large)
         return array
 

@@ -103,20 +103,27 @@ def _locate(body: bytes, job: Job, plan: Plan) -> tuple[list[tuple[int, int, byt
     """The literals and feeds of a layout, or None if the place of some tensor's data is not certain."""
     deciding = [name in job.graph.deciding for name in job.inputs] + [False] * len(job.seeds)
     feeds: list[Slot | Array] = []
+    sought: list[tuple[int, bytes | memoryview]] = []
     for given, sent, dtype, decides in zip(job.feeds(), job.sent, plan.feeds, deciding, strict=True):
         if decides or 0 in given.shape:
             feeds.append(given.typed(dtype) if isinstance(given, Numbers) else np.array(given))
             continue
-        if not is_bytes(sent):
+        base64 = is_bytes(sent) and isinstance(sent["data"], str | Base64)
+        if not is_bytes(sent) or (base64 and b"\\" in body):
             return None
         data = sent["data"]
-        base64 = isinstance(data, str | Base64)
         data = data.encode() if isinstance(data, str) else data.text if isinstance(data, Base64) else data
-        # Without escapes the data stands in the body as it is, so if it stands there once, that is its place.
-        start = body.find(data)
-        if start < 0 or body.find(data, start + 1) >= 0 or (base64 and b"\\" in body):
+        sought.append((len(feeds), data))
+        feeds.append(Slot(0, 0, dtype, given.shape, base64))
+    # Without escapes the data stands in the body as it is, so if it stands there once, that is its place.
+    # Longer data is found first and struck out, since a scalar's bytes often recur inside a tensor.
+    unclaimed = bytearray(body)
+    for index, data in sorted(sought, key=lambda item: -len(item[1])):
+        start = unclaimed.find(data)
+        if start < 0 or unclaimed.find(data, start + 1) >= 0:
             return None
-        feeds.append(Slot(start, start + len(data), dtype, given.shape, base64))
+        unclaimed[start : start + len(data)] = b"\xc1" * len(data)
+        feeds[index] = Slot(start, start + len(data), *feeds[index][2:])
     edges = [0, *sorted(edge for feed in feeds if isinstance(feed, Slot) for edge in feed[:2]), len(body)]
     literals = [
         (start, end, body[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end

@@ -183,7 +183,8 @@ def _seed(
     graph: Graph, trace: Trace, question: Question, outputs: Named, seeds: Mapping[Key, Given]
 ) -> list[tuple[int, int]]:
     """Pairs of an output and the value that holds the gradient arriving at it."""
-    floats = [value for value in dict(outputs).values() if trace.specs[value].dtype in FLOATS]
+    by_name = dict(outputs)
+    floats = [value for value in by_name.values() if trace.specs[value].dtype in FLOATS]
     if not floats:
         subject = graph.op.name if graph.op else "The graph"
         raise OpError("no_gradient", f"{subject} has no gradient here: none of its outputs is a float.")
@@ -200,7 +201,7 @@ def _seed(
         return [(value, trace.filled(trace.specs[value], 1)) for value in floats]
     seeded = []
     for key, given in seeds.items():
-        value, seed = resolve_seed(trace, outputs, key, given), trace.fresh()
+        value, seed = resolve_seed(trace, outputs, by_name, key, given), trace.fresh()
         trace.feed(seed, str(key), given)
         trace.settle(seed, trace.specs[value].dtype)
         seeded.append((value, seed))

@@ -98,12 +98,12 @@ def resolve_wrt(graph: Graph, trace: Trace, wrt: Sequence[Key] | None) -> Named:
     return chosen
 
 
-def resolve_seed(trace: Trace, outputs: Named, key: Key, given: Given) -> int:
+def resolve_seed(trace: Trace, outputs: Named, by_name: Mapping[str, int], key: Key, given: Given) -> int:
     """The output that a given gradient belongs to."""
     loc = ("output_grads", key)
     if isinstance(key, int) and key >= len(outputs):
         raise OpError("arity", f"There are more output_grads than the {len(outputs)} output(s).", ("output_grads",))
-    name, value = outputs[key] if isinstance(key, int) else (key, look_up(key, dict(outputs), "output", loc))
+    name, value = outputs[key] if isinstance(key, int) else (key, look_up(key, by_name, "output", loc))
     spec: Spec = trace.specs[value]
     if spec.dtype not in FLOATS:
         raise OpError("no_gradient", f"The output {quoted(name)} is {NAMES[spec.dtype]} and has no gradient.", loc)

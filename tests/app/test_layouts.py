@@ -60,6 +60,14 @@ def test_data_that_also_spells_part_of_the_envelope(http, media_type):
         assert results(call(http, media_type, "ops/Identity", inputs=[tensor(x)]), np.uint8)[0].tobytes() == data
 
 
+@pytest.mark.parametrize("media_type", CODECS)
+def test_an_input_whose_bytes_also_stand_inside_another(http, media_type):
+    for turn, (a, b) in enumerate(np.random.default_rng(0).standard_normal((8, 2, 9, 3), np.float32)):
+        b = (a if turn < 4 else b)[2]
+        reply = call(http, media_type, "ops/Sub", inputs=[tensor(b), tensor(a)])
+        np.testing.assert_array_equal(results(reply)[0], b - a)
+
+
 def test_bad_data_in_a_known_layout(http):
     for divisor in (3, 5, 6, 9, 0):
         inputs = [tensor(np.array([90], np.int32)), tensor(np.array([divisor], np.int32))]
