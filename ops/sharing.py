@@ -4,25 +4,17 @@ A service with several workers holds BLAS to one thread, as its threads spin whi
 request can have every core without slowing the others when there are many.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
+from ops import blas
 from ops.threads import Item, share, thread_count
 
 # In flops of a matrix product. With less than this to do, a thread takes as long to wake as it saves.
 WORK_PER_THREAD = 25_000_000
 
 _divided = ContextVar("divided", default=False)
-
-
-@functools.cache
-def _blas() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def most_threads(work: int) -> int:
@@ -34,9 +26,7 @@ def threads_for(work: int) -> int:
     """The threads that pay here and now, given those that BLAS starts itself. Divided work is not divided again."""
     if (most := most_threads(work)) == 1 or _divided.get():
         return 1
-    # A BLAS that cannot be asked, such as Apple's, uses every core.
-    own: int = max((library.num_threads for library in _blas()), default=thread_count())
-    return max(min(most, thread_count() // own), 1)
+    return max(min(most, thread_count() // blas.thread_count()), 1)
 
 
 def divide(run: Callable[[Iterator[Item]], None], items: Sequence[Item], threads: int) -> None:

@@ -22,6 +22,8 @@ CALLS = {
     "groups": ("Conv", [(1, 12, 40, 40), (8, 3, 3, 3)], {"group": 4}),
     "many tiles": ("Conv", [(1, 40, 61, 50), (48, 40, 3, 3)], PADDED),
     "many filters": ("Conv", [(1, 150, 12, 12), (200, 150, 3, 3)], PADDED),
+    "softmax": ("Softmax", [(1, 7, 300, 40)], {}),
+    "softmax down columns": ("Softmax", [(300, 200)], {"axis": 0}),
     "maxima": ("MaxPool", [(3, 20, 128, 128)], {"kernel_shape": [3, 3], "strides": [2, 2]}),
     "means": ("AveragePool", [(3, 20, 128, 128)], {"kernel_shape": [3, 3], "strides": [2, 2]}),
 }

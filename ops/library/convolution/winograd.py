@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops import Array, Shape, checkpoint
+from ops import Array, Shape, blas, checkpoint
 from ops.blocks import cuts
 from ops.library.convolution.window import Axes, Index, window_counts
-from ops.library.linalg.multiplying import UNPACKED
 from ops.library.reduction.stretching import stretch
 from ops.sharing import divide, even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
@@ -56,10 +55,11 @@ def best_side(batch: int, w_shape: Shape, axes: Axes) -> int:
         return 0
     # Fetching the weights takes as long as 25 more positions.
     costs: dict[int, float] = {0: 9 * (25 + batch * math.prod(window_counts(axes)))}
+    filters_as_tiles = 18 if blas.skips_packing() else 35
     for side in _POINTS:
         tiles = batch * math.prod(_blocks(window_counts(axes), side))
-        # Transforming the filters takes as long as 18 more tiles, and each side of a tile as 35 more channels.
-        costs[side] = (side + 2) ** 2 * (18 + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
+        # Each side of a tile takes as long as 35 more channels.
+        costs[side] = (side + 2) ** 2 * (filters_as_tiles + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
     return min(costs, key=costs.__getitem__)
 
 
@@ -103,7 +103,7 @@ def _evaluated(region: Array, side: int) -> Array:
 
 
 def _multiplied(tiles: Array, w: Array, side: int, transposed: bool) -> Array:
-    """The tiles times the filters, which are transformed a few at a time. BLAS repacks no product of these sizes."""
+    """The tiles times the filters, which are transformed a few at a time."""
     transform = np.asfortranarray(_transforms(side).filter[:, :: -1 if transposed else 1])
     taps = w.reshape(*w.shape[:2], 9).transpose((0, 2, 1) if transposed else (1, 2, 0))
     channels, _, filters = taps.shape
@@ -111,7 +111,7 @@ def _multiplied(tiles: Array, w: Array, side: int, transposed: bool) -> Array:
     points, count, _ = values.shape
     products = np.empty((points, count, filters), FLOAT32)
     step = min(_FILTERS_AT_ONCE, filters)
-    parts = even_slices(count, -(-count * channels * step // UNPACKED))
+    parts = even_slices(count, -(-count * channels * step // blas.UNPACKED) if blas.skips_packing() else 1)
 
     def multiply(starts: Iterator[int]) -> None:
         buffer = np.empty((points, channels * step + _GAP), FLOAT32)[:, _GAP:].reshape(points, channels, step)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.library.linalg.matmul import Product, product_of
-from ops.library.linalg.multiplying import multiply, product_work
+from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.reduction.stretching import stretch
 from ops.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.summation import accurate_sum
@@ -26,11 +26,8 @@ def _gemm_product(a: Spec, b: Spec, c: Spec | None, *, transA: bool, transB: boo
 
 
 def _gemm_scratch(a: Spec, b: Spec, c: Spec | None, **attrs: bool) -> int:
-    return (
-        a.nbytes
-        + b.nbytes
-        + math.prod(_gemm_product(a, b, c, **attrs).y) * (a.dtype.itemsize if a.dtype in FLOATS else 32)
-    )
+    itemsize = a.dtype.itemsize if a.dtype in FLOATS else 32
+    return product_scratch(a, b) + math.prod(_gemm_product(a, b, c, **attrs).y) * itemsize
 
 
 def _finite_for_integers(a: Spec, *_: Spec | None, alpha: float, beta: float) -> None:

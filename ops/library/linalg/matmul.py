@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ops import GO, Array, Draw, DType, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
-from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_work
+from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
 from ops.spec import broadcast_shape, require_shape
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
@@ -57,7 +57,7 @@ def _gradient(forward: Forward) -> Gradients:
     shape=lambda a, b: product_of(a.shape, b.shape).result,
     flops=lambda a, b: product_of(a.shape, b.shape).flops,
     work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
-    scratch=lambda a, b: a.nbytes + b.nbytes,
+    scratch=product_scratch,
     gradient=_gradient,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1.0], [10.0]]),
     samples=_samples,
@@ -86,7 +86,7 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     shape=lambda dy, b, *, shape: _checked(shape, b.shape, dy) and shape,
     flops=lambda dy, b, *, shape: product_of(shape, b.shape).flops,
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
-    scratch=lambda dy, b: dy.nbytes + b.nbytes,
+    scratch=product_scratch,
     gradient_of="MatMul",
 )
 def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
@@ -103,7 +103,7 @@ def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
     shape=lambda a, dy, *, shape: _checked(a.shape, shape, dy) and shape,
     flops=lambda a, dy, *, shape: product_of(a.shape, shape).flops,
     work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
-    scratch=lambda a, dy: a.nbytes + dy.nbytes,
+    scratch=product_scratch,
     gradient_of="MatMul",
 )
 def matmul_gradient_b(a: Array, dy: Array, *, shape: Ints) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ops import Array, DType, Shape
+from ops import Array, DType, Shape, Spec, blas
 from ops.sharing import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT64, FLOATS
 
@@ -13,17 +13,17 @@ _WORK_PER_MATRIX = 16_384
 _WORK_PER_READ = 32
 # NumPy multiplies integer matrices in a plain loop.
 _INTEGER_SLOWDOWN = 128
-# With AVX-512, OpenBLAS does a product of up to this many multiplications without first repacking its operands.
-UNPACKED = 1_000_000
-_FEW_ROWS = 64
-# Whole numbers of its tiles, for a right operand that lies by rows and by columns.
-_BLOCK_WIDTHS = (64, 24)
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
     slowdown = _INTEGER_SLOWDOWN if dtype not in FLOATS else 2 if dtype == FLOAT64 else 1
     arithmetic = 2 * rows * depth * columns * slowdown
     return batch * (arithmetic + _WORK_PER_READ * depth * (rows + columns) + _WORK_PER_MATRIX)
+
+
+def product_scratch(a: Spec, b: Spec) -> int:
+    """A copy of each operand for BLAS, and the partial results of a product in blocks."""
+    return 3 * (a.nbytes + b.nbytes) // 2
 
 
 def _for_blas(matrices: Array) -> Array:
@@ -45,7 +45,7 @@ def multiply(a: Array, b: Array) -> Array:
         # NumPy's own loop runs along the rows of `a` and the columns of `b`.
         return np.asarray(np.ascontiguousarray(a) @ np.ascontiguousarray(b.mT).mT)
     a, b = _for_blas(a), _for_blas(b)
-    if a.size * b.size <= UNPACKED:
+    if a.size * b.size <= blas.UNPACKED:
         return np.asarray(a @ b)
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     multiply_into(out := np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype), a, b)
@@ -66,40 +66,43 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
         arrays = [x.swapaxes(0, axis) for x in (out, *(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))]
         for_each(lambda at: _on_one_thread(*[x[at] for x in arrays]), even_slices(batch[axis], threads), threads)
     elif rows > columns:
-        for_each(lambda at: _on_one_thread(out[at], a[at], b), even_slices(rows, threads, 16), threads)
+        for_each(lambda at: np.matmul(a[at], b, out=out[at]), even_slices(rows, threads, 16), threads)
     else:
-        unit = _BLOCK_WIDTHS[b.strides[1] != b.itemsize]
+        unit, _ = _blocking(b)
         for_each(lambda at: _on_one_thread(out[:, at], a, b[:, at]), even_slices(columns, threads, unit), threads)
 
 
 def _on_one_thread(out: Array, a: Array, b: Array) -> None:
-    if out.ndim == 2 and 1 < len(a) <= _FEW_ROWS and len(a) * b.size > UNPACKED:
-        done = _in_blocks(out, a, b)
-        out, b = out[:, done:], b[:, done:]
+    width, few_rows = _blocking(b)
+    thin = out.ndim == 2 and 1 < len(a) <= min(few_rows, len(b) // 4, b.shape[1] // 2)
+    if thin and len(a) * b.size > blas.UNPACKED and blas.skips_packing():
+        if whole := b.shape[1] - b.shape[1] % width:
+            _in_blocks(out[:, :whole], a, b[:, :whole], width)
+        out, b = out[:, whole:], b[:, whole:]
     if out.size:
         np.matmul(a, b, out=out)
 
 
-def _in_blocks(out: Array, a: Array, b: Array) -> int:
-    """Repacking `b` would take longer than multiplying so few rows by it. Gives the number of columns that are done."""
-    rows, depth = a.shape
-    by_columns = b.strides[1] != b.itemsize
-    width = _BLOCK_WIDTHS[by_columns]
-    fewest = -(-rows * depth * width // UNPACKED)
-    parts = next((parts for parts in range(fewest, 2 * fewest + 1) if depth % parts == 0), 0)
-    if not parts or not (done := b.shape[1] - b.shape[1] % width):
-        return 0
-    left = a.reshape(rows, parts, 1, -1).transpose(1, 2, 0, 3)
-    blocks = b[:, :done].reshape(parts, depth // parts, -1, width).swapaxes(1, 2)
-    target = out[:, :done].reshape(rows, -1, width).swapaxes(0, 1)
-    if by_columns:
-        products = blocks.mT @ left.mT.copy()
-        target[...] = (products.sum(0) if parts > 1 else products[0]).mT
-    elif parts > 1:
-        target[...] = (left @ blocks).sum(0)
-    else:
-        np.matmul(left[0], blocks[0], out=target)
-    return int(done)
+def _blocking(b: Array) -> tuple[int, int]:
+    """By how `b` lies: a width of whole OpenBLAS tiles, and the most rows of `a` for which blocks are faster."""
+    return (64, 32) if b.strides[1] == b.itemsize else (24, 64)
+
+
+def _in_blocks(out: Array, a: Array, b: Array, width: int) -> None:
+    """Packing `b` would take longer than multiplying so few rows by it, so it goes to BLAS in small blocks."""
+    blocks, target = (x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (b, out))
+    first, *others = even_slices(len(b), -(-a.size * width // blas.UNPACKED))
+    if b.strides[1] == b.itemsize:
+        np.matmul(a[:, first], blocks[:, first], out=target)
+        for part in others:
+            target += a[:, part] @ blocks[:, part]
+        return
+    # The transposed product reads the blocks along their rows.
+    blocks, columns = blocks.mT, a.T.copy()
+    total = blocks[..., first] @ columns[first]
+    for part in others:
+        total += blocks[..., part] @ columns[part]
+    target[...] = total.mT
 
 
 def multiply_into_shape(a: Array, b: Array, shape: Shape) -> Array:

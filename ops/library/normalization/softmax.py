@@ -7,9 +7,9 @@ import numpy as np
 
 from ops import GO, STEP, Array, Draw, Forward, Node, O, Sample, Shape, Spec, op
 from ops.library.reduction.exponentials import log_partition, softmax_over
-from ops.library.reduction.stretching import stretch
+from ops.library.reduction.stretching import by_lines, stretch
 from ops.spec import checked_axis, require_shape
-from ops.summation import accurate_sum, wide_sum
+from ops.summation import Axes, accurate_sum, wide_sum
 from opserve.dtypes import ALL
 
 # Past this probability, a difference from 1 has lost digits that the other probabilities still hold.
@@ -64,13 +64,15 @@ def softmax_gradient(y: Array, dy: Array, *, axis: int = -1) -> Array:
 
     axis: The axis of the softmax.
     """
-    axes = (axis % y.ndim,)
-    dx = stretch(np.subtract, dy, wide_sum(y, axes, dy))
+    return by_lines(_fill_softmax_gradient, (axis % y.ndim,), y, dy)
+
+
+def _fill_softmax_gradient(y: Array, dy: Array, axes: Axes, dx: Array) -> None:
+    stretch(np.subtract, dy, wide_sum(y, axes, dy), dx)
     if not y.max() <= _DOMINANT:
         # The weighted sum is now 0 but for what the subtraction lost.
         stretch(np.subtract, dx, wide_sum(y, axes, dx), dx)
     dx *= y
-    return dx
 
 
 @op("LogSoftmax(input) -> output", onnx=True, gradient=Node("LogSoftmaxGradient", O(0), GO(0)), **_options("axis"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import Array
 from ops.library.reduction.extremes import extreme
-from ops.library.reduction.stretching import stretch
+from ops.library.reduction.stretching import by_lines, stretch
 from ops.summation import Axes, wide_sum
 
 # Within this distance of 0, float32 holds any exponential and any sum of them at full precision.
@@ -26,22 +26,22 @@ class Partition(NamedTuple):
         return stretch(np.subtract, self.values, self.logarithm, self.spare)
 
 
-def _below_peak(x: Array, axes: Axes) -> tuple[Array, Array]:
+def _below_peak(x: Array, axes: Axes, out: Array | None = None) -> tuple[Array, Array]:
     """`x` less its maximum along `axes`, and that maximum. Positive infinities count as equal to each other."""
     peak = extreme(np.maximum, x, axes)
-    shifted = stretch(np.subtract, x, peak)
+    shifted = stretch(np.subtract, x, peak, out)
     if not peak.max() < np.inf:
         shifted[(x == np.inf) & (peak == np.inf)] = 0
     return shifted, peak
 
 
+def _fill_softmax(x: Array, axes: Axes, out: Array) -> None:
+    np.exp(x if x.min() > -_TAME and x.max() < _TAME else _below_peak(x, axes, out)[0], out=out)
+    stretch(np.divide, out, wide_sum(out, axes), out)
+
+
 def softmax_over(x: Array, axes: Axes) -> Array:
-    if x.min() > -_TAME and x.max() < _TAME:
-        powers = np.exp(x)
-    else:
-        powers, _ = _below_peak(x, axes)
-        np.exp(powers, out=powers)
-    return stretch(np.divide, powers, wide_sum(powers, axes), powers)
+    return by_lines(_fill_softmax, axes, x)
 
 
 def log_partition(x: Array, axes: Axes) -> Partition:

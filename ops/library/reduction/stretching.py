@@ -1,19 +1,22 @@
 """Arithmetic between a large tensor and a small one that broadcasts to it, near the speed of two contiguous ones."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ops import Array, Shape, checkpoint
-from ops.summation import memory_order
+from ops.sharing import even_slices, for_each, threads_for
+from ops.summation import Axes, memory_order
 
 _LARGE = 32_768
 _PIECE = 131_072
 # NumPy copies runs shorter than its buffer before it works on them. From this length on, that costs more than it saves.
 _LONG_RUN = 256
 _TILE = 4096
+# The few passes of a softmax, in flops of a matrix product.
+_WORK_PER_ELEMENT = 128
 
 
 class _Layout(NamedTuple):
@@ -36,7 +39,7 @@ def _layout(shape: Shape, strides: Shape, operand_shape: Shape) -> _Layout:
 
 
 def stretch(combine: np.ufunc, x: Array, operand: Array, out: Array | None = None) -> Array:
-    """`combine(x, operand)` in the dtype and layout of `x`. `out` is `x` or has its layout."""
+    """`combine(x, operand)` in the dtype of `x`, and in its layout unless `out` is given."""
     operand = operand.astype(x.dtype, copy=False)
     out = np.empty_like(x) if out is None else out
     order, run, repeats = _layout(x.shape, out.strides, operand.shape) if x.size >= _LARGE else ([], 0, False)
@@ -79,3 +82,16 @@ def pieces(x: Array, whole_axis: int | None = None) -> Iterator[tuple[slice, ...
 def piece_of(operand: Array, piece: tuple[slice, ...]) -> Array:
     """The part of an operand of full rank that broadcasts to a piece."""
     return operand[piece] if piece and operand.shape[len(piece) - 1] > 1 else operand
+
+
+def by_lines(fill: Callable[..., object], axes: Axes, x: Array, *others: Array) -> Array:
+    """An array like `x`, from `fill(x, *others, axes, out)`. Threads take parts that are whole along `axes`."""
+    out = np.empty_like(x)
+    threads = threads_for(_WORK_PER_ELEMENT * x.size)
+    free = [axis for axis in memory_order(x.strides) if x.shape[axis] > 1 and axis not in axes] if threads > 1 else []
+    if not free:
+        fill(x, *others, axes, out)
+        return out
+    parts = [(*[slice(None)] * free[0], at) for at in even_slices(x.shape[free[0]], threads)]
+    for_each(lambda at: fill(x[at], *[other[at] for other in others], axes, out[at]), parts, threads)
+    return out

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ops import Draw, OpError, Sample
+from ops import Draw, OpError, Sample, blas
 from ops.library.convolution import columns, winograd
 from ops.local import bind, gradient, run
 from ops.registry import find
@@ -95,7 +95,8 @@ def test_stored_weights_stay_within_float32_rounding(pads, tiles, side, monkeypa
     monkeypatch.setattr(winograd, "best_side", lambda *_: side)
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles)
     monkeypatch.setattr(winograd, "_FILTERS_AT_ONCE", 31)
-    monkeypatch.setattr(winograd, "UNPACKED", 50_000)
+    monkeypatch.setattr(blas, "UNPACKED", 50_000)
+    monkeypatch.setattr(blas, "skips_packing", lambda: True)
     x, w, b = normal(3, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
     (direct,) = run("Conv", x, w, b, pads=pads)
     dy = normal(*direct.shape)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ops import OpError, Spec
+from ops import OpError, Spec, blas
 from ops.call import Call
 from ops.local import gradient, run
 from ops.registry import find
@@ -106,8 +106,11 @@ def test_trilu_selects_at_any_diagonal(k):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 9000, 70), (16, 384, 200), (64, 1536, 129), (50, 2003, 20)])
-def test_a_few_rows_times_a_large_matrix(rows, depth, columns, dtype, order):
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(2, 9000, 70), (16, 384, 200), (32, 1537, 129), (5, 20_003, 20)]
+)
+def test_a_few_rows_times_a_large_matrix(rows, depth, columns, dtype, order, monkeypatch):
+    monkeypatch.setattr(blas, "skips_packing", lambda: True)
     rng = np.random.default_rng(0)
     a, b = rng.integers(-9, 9, (rows, depth)), rng.integers(-9, 9, (depth, columns))
     np.testing.assert_array_equal(run("MatMul", a.astype(dtype), b.astype(dtype, order))[0], a @ b)
