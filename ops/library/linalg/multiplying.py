@@ -13,6 +13,9 @@ _WORK_PER_MATRIX = 16_384
 _WORK_PER_READ = 32
 # NumPy multiplies integer matrices in a plain loop.
 _INTEGER_SLOWDOWN = 128
+_FEW_ROWS = _NARROW = 64
+# A block's terms are added one after another, so a longer sum would round more than BLAS's packed product does.
+_LONGEST_SUM = 640
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -65,33 +68,41 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
         axis = batch.index(max(batch))
         arrays = [x.swapaxes(0, axis) for x in (out, *(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))]
         for_each(lambda at: _on_one_thread(*[x[at] for x in arrays]), even_slices(batch[axis], threads), threads)
-    elif rows > columns:
-        for_each(lambda at: np.matmul(a[at], b, out=out[at]), even_slices(rows, threads, 16), threads)
+    elif rows > max(columns, _FEW_ROWS * threads):
+        for_each(lambda at: _on_one_thread(out[at], a[at], b), even_slices(rows, threads, 16), threads)
     else:
         unit, _ = _blocking(b)
         for_each(lambda at: _on_one_thread(out[:, at], a, b[:, at]), even_slices(columns, threads, unit), threads)
 
 
 def _on_one_thread(out: Array, a: Array, b: Array) -> None:
-    width, few_rows = _blocking(b)
-    thin = out.ndim == 2 and 1 < len(a) <= min(few_rows, len(b) // 4, b.shape[1] // 2)
-    if thin and len(a) * b.size > blas.UNPACKED and blas.skips_packing():
-        if whole := b.shape[1] - b.shape[1] % width:
+    """Where BLAS would spend long on packing a large operand, this cuts it into blocks that BLAS reads in place."""
+    rows, (depth, columns) = a.shape[-2], b.shape[-2:]
+    if rows * depth * columns > blas.UNPACKED and out.strides[-1] == out.itemsize and blas.skips_packing():
+        width, few_rows = _blocking(b)
+        if out.ndim == 2 and 1 < rows <= min(few_rows, depth // 4, columns // 2) and columns >= width:
+            whole = columns - columns % width
             _in_blocks(out[:, :whole], a, b[:, :whole], width)
-        out, b = out[:, whole:], b[:, whole:]
+            out, b = out[:, whole:], b[:, whole:]
+        elif 1 < columns <= _NARROW and depth <= _LONGEST_SUM and (b.ndim == 2 or b.strides[-1] == b.itemsize):
+            height = blas.UNPACKED // (depth * columns)
+            whole, b = rows - rows % height, b.copy() if b.ndim == 2 else b
+            blocks, target = (x[..., :whole, :].reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in (a, out))
+            np.matmul(blocks, b[..., None, :, :], out=target)
+            out, a = out[..., whole:, :], a[..., whole:, :]
     if out.size:
         np.matmul(a, b, out=out)
 
 
 def _blocking(b: Array) -> tuple[int, int]:
     """By how `b` lies: a width of whole OpenBLAS tiles, and the most rows of `a` for which blocks are faster."""
-    return (64, 32) if b.strides[1] == b.itemsize else (24, 64)
+    return (64, _FEW_ROWS // 2) if b.strides[1] == b.itemsize else (24, _FEW_ROWS)
 
 
 def _in_blocks(out: Array, a: Array, b: Array, width: int) -> None:
-    """Packing `b` would take longer than multiplying so few rows by it, so it goes to BLAS in small blocks."""
+    """A few rows times blocks of `width` columns."""
     blocks, target = (x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (b, out))
-    first, *others = even_slices(len(b), -(-a.size * width // blas.UNPACKED))
+    first, *others = even_slices(len(b), -(-len(b) // min(blas.UNPACKED // (len(a) * width), _LONGEST_SUM)))
     if b.strides[1] == b.itemsize:
         np.matmul(a[:, first], blocks[:, first], out=target)
         for part in others:

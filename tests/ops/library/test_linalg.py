@@ -107,10 +107,11 @@ def test_trilu_selects_at_any_diagonal(k):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(2, 9000, 70), (16, 384, 200), (32, 1537, 129), (5, 20_003, 20)]
+    ("batch", "rows", "depth", "columns"),
+    [((), 2, 9000, 70), ((), 16, 384, 200), ((), 32, 1537, 129), ((), 900, 147, 64), ((3,), 301, 200, 33)],
 )
-def test_a_few_rows_times_a_large_matrix(rows, depth, columns, dtype, order, monkeypatch):
+def test_products_that_are_cut_into_blocks(batch, rows, depth, columns, dtype, order, monkeypatch):
     monkeypatch.setattr(blas, "skips_packing", lambda: True)
     rng = np.random.default_rng(0)
-    a, b = rng.integers(-9, 9, (rows, depth)), rng.integers(-9, 9, (depth, columns))
+    a, b = rng.integers(-9, 9, (*batch, rows, depth)), rng.integers(-9, 9, (*batch, depth, columns))
     np.testing.assert_array_equal(run("MatMul", a.astype(dtype), b.astype(dtype, order))[0], a @ b)
