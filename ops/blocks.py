@@ -18,7 +18,8 @@ from opserve.dtypes import Array, DType
 BLOCK = 65_536
 # Threads pass the interpreter lock at each NumPy call, and a lone kernel keeps little in cache, so both take more.
 THREADED_BLOCK = 131_072
-ELEMENTS_PER_THREAD = 262_144
+# With less than this to do, waking a thread costs more than it saves.
+FLOPS_PER_THREAD = 524_288
 # A long chain takes shorter blocks, so that its live values stay near this many bytes.
 CHAIN_BYTES = 2 << 20
 # Temporaries inside a kernel, in bytes for each element of a block.
@@ -54,21 +55,26 @@ class Takeover(NamedTuple):
 class Chain:
     """Elementwise kernels of one shape, all applied to a block before the next block is touched."""
 
-    def __init__(self, shape: Shape, links: Sequence[Link], outputs: Sequence[DType], scratch: Sequence[DType]) -> None:
+    def __init__(
+        self, shape: Shape, links: Sequence[Link], outputs: Sequence[DType], scratch: Sequence[DType], flops: int = 0
+    ) -> None:
         self.shape = shape
         self.size = math.prod(shape)
         self.links = links
         self.outputs = outputs
         self.scratch = scratch
         self._buffers = (*outputs, *scratch)
+        self._most_threads = min(self.size // THREADED_BLOCK, max(flops, self.size) // FLOPS_PER_THREAD)
         self._shrink = min(8, max(1, sum([dtype.itemsize for dtype in self._buffers]) * BLOCK // CHAIN_BYTES))
         self.reuses_memory = self.size * self._shrink > BLOCK
         """Whether takeovers are honoured. They save nothing while the result fits the cache."""
 
     def _division(self) -> tuple[int, int]:
         """The number of threads and the length of a block."""
-        threads = max(1, min(thread_count(), self.size // ELEMENTS_PER_THREAD))
-        return threads, (THREADED_BLOCK if threads > 1 or len(self.links) == 1 else BLOCK) // self._shrink
+        if (threads := min(thread_count(), self._most_threads)) <= 1:
+            return 1, (THREADED_BLOCK if len(self.links) == 1 else BLOCK) // self._shrink
+        rounds = math.ceil(self.size * self._shrink / (threads * THREADED_BLOCK))
+        return threads, math.ceil(self.size / (threads * rounds))
 
     def scratch_bytes(self, inputs: int) -> int:
         threads, block = self._division()

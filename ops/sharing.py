@@ -33,12 +33,10 @@ def divide(run: Callable[[Iterator[Item]], None], items: Sequence[Item], threads
     """Call `run` on up to `threads` threads, which draw the items from one iterator."""
     if min(threads, len(items)) <= 1:
         return run(iter(items))
-    # A helper that came too late stays in its queue for a while, and must not keep the arrays of `run` alive.
-    token, held = _divided.set(True), [run]
+    token = _divided.set(True)
     try:
-        return share(lambda drawn: held[0](drawn), items, min(threads, len(items)))
+        return share(run, items, min(threads, len(items)))
     finally:
-        held.clear()
         _divided.reset(token)
 
 

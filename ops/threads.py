@@ -36,8 +36,9 @@ def set_thread_count(count: int) -> None:
 
 def share(work: Callable[[Iterator[Item]], None], items: Sequence[Item], threads: int) -> None:
     """Run `work` on several threads, each drawing from one iterator, so that a busy core takes fewer items."""
-    remaining = iter(items)
-    helping = [_helpers.submit(contextvars.copy_context().run, work, remaining) for _ in range(threads - 1)]
+    # A helper that came too late stays in its queue for a while, and must not keep the arrays of `work` alive.
+    remaining, held = iter(items), [work]
+    helping = [_helpers.submit(contextvars.copy_context().run, lambda: held[0](remaining)) for _ in range(threads - 1)]
     try:
         work(remaining)
     finally:
@@ -46,5 +47,6 @@ def share(work: Callable[[Iterator[Item]], None], items: Sequence[Item], threads
         started = [future for future in helping if not future.cancel()]
         if started:
             wait(started)
+        held.clear()
     for future in started:
         future.result()

@@ -57,6 +57,7 @@ class Backward:
         self._recomputed: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._casts: dict[tuple[int, DType], int] = {}
 
+    @np.errstate(over="ignore")  # A constant may be too large for the dtype that it takes.
     def run(self, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> list[int]:
         """The gradient of each of `wrt`, given pairs of a value and the gradient that arrives at it."""
         trace = self._trace

@@ -69,7 +69,8 @@ def chain_of(group: Group, writes: Sequence[int]) -> tuple[Chain, tuple[int, ...
         for value in set(step.inputs):
             if value is not None and last_reader[value] == index and register[value] >= first_scratch:
                 idle.setdefault(made[value], []).append(register[value])
-    return Chain(group[0].call.outputs[0].shape, links, [made[value] for value in writes], scratch), sources
+    flops = sum([step.call.flops for step in group])
+    return Chain(group[0].call.outputs[0].shape, links, [made[value] for value in writes], scratch, flops), sources
 
 
 def takeovers_of(
