@@ -26,6 +26,7 @@ from ops.threads import set_thread_count
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SECONDS_BETWEEN_INSPECTIONS = 0.1
+_MOST_SHED_AT_ONCE = 8
 
 
 class StartError(Exception):
@@ -69,6 +70,7 @@ class _Worker(uvicorn.Server):
         asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_INSPECTIONS, self._inspect)
         settings = self._service.catalogue.settings
         connections = list(cast(set[Connection], self.server_state.connections))
+        self._shed([each for each in connections if each.is_active])
         for connection in connections:
             connection.inspect(_SECONDS_BETWEEN_INSPECTIONS, settings.stall_seconds)
         if (excess := len(connections) - settings.max_connections) > 0:
@@ -77,6 +79,12 @@ class _Worker(uvicorn.Server):
                 connection.drop(overloaded("connection (OPSERVE_MAX_CONNECTIONS)"))
         if os.getppid() != self._supervisor:
             self.should_exit = True
+
+    def _shed(self, active: list[Connection]) -> None:
+        """The first worker to wake often accepts a whole pool. A caller told to reconnect tends to get an idle one."""
+        surplus = self._service.gateway.metrics.compare_connections(len(active))
+        for connection in active[: min(surplus // 2, _MOST_SHED_AT_ONCE)]:
+            connection.retire()
 
 
 def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:

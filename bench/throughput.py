@@ -31,7 +31,7 @@ def _rate(url: str, work: Work, interface: Interface, cores: int, checked: bool 
     reply.raise_for_status()
     if checked:
         check(work, work.calls[-1], interface.read(reply))
-    seconds = min(8, max(1, round(reply.elapsed.total_seconds() * 30)))
+    seconds = min(8, max(2, round(reply.elapsed.total_seconds() * 30)))
     return requests_per_second(url, requests, 16 if work.elements < 1000 else 4, seconds, cores)
 
 

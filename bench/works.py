@@ -1,5 +1,6 @@
 """The jobs that are timed over HTTP."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ class Work(NamedTuple):
 
     @property
     def triton_model(self) -> str:
-        return f"{self.function.__name__}_{next(iter(self.calls[0].values())).dtype}"
+        first = next(iter(self.calls[0].values()))
+        return f"{self.function.__name__}_{first.dtype}_{first.ndim}"
 
 
 def normal(*shape: int, dtype: Any = np.float32, seed: int = 0) -> Array:
@@ -81,6 +83,8 @@ def all_works() -> list[Work]:
         tanh("Tanh float64 70,001", normal(70_001, dtype=np.float64)),
         tanh("Tanh float16 300,007", normal(300_007, dtype=np.float16)),
         tanh("Tanh, 2,000 changing sizes", *(normal(size) for size in range(1, 2001))),
+        # More shapes than the cache of plans holds, so that each request is planned afresh.
+        tanh("Tanh, 16,807 changing shapes", *(normal(*shape) for shape in itertools.product(range(1, 8), repeat=5))),
         add((7, 3), (1, 3)),
         add((333_333, 3), (1, 3)),
         add((1021, 1), (1, 997)),

@@ -242,6 +242,11 @@ class Connection(asyncio.Protocol):
         """Whether a whole request has arrived and is being answered."""
         return bool(self._cycles) and self._cycles[0].received
 
+    @property
+    def is_active(self) -> bool:
+        """Whether it has been in use since the last inspection, and is to stay open."""
+        return not self._retired and bool(self._moved or self._cycles)
+
     def inspect(self, elapsed: float, patience: float) -> None:
         """Called now and then. Drops a caller that has kept us waiting, to send or to read, beyond `patience`."""
         moved, self._moved = self._moved, 0

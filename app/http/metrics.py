@@ -30,7 +30,8 @@ class Metrics:
         self._labels = [OTHER, *((target, verb) for target in targets for verb in VERBS)]
         self._offsets = {label: row * _COLUMNS for row, label in enumerate(self._labels)}
         self._gauges = len(self._labels) * _COLUMNS
-        self._table = np.frombuffer(mmap.mmap(-1, 8 * workers * (self._gauges + len(_POOLS)))).reshape(workers, -1)
+        width = self._gauges + len(_POOLS) + 1  # The last column counts active connections.
+        self._table = np.frombuffer(mmap.mmap(-1, 8 * workers * width)).reshape(workers, width)
         self.take_slot(0)
 
     def take_slot(self, slot: int) -> None:
@@ -47,6 +48,11 @@ class Metrics:
 
     def set_in_flight(self, pool: str, used: int) -> None:
         self._own[self._gauges + _POOLS.index(pool)] = used
+
+    def compare_connections(self, active: int) -> int:
+        """Record this worker's active connections. Returns how many more it has than the worker with the fewest."""
+        self._own[-1] = active
+        return active - int(self._table[:, -1].min())
 
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -70,6 +76,7 @@ class Metrics:
             latency.add_metric(label, list(buckets), row[_SECONDS])
             received.add_metric(label, row[_RECEIVED])
             sent.add_metric(label, row[_SENT])
-        for pool, used in zip(_POOLS, totals[self._gauges :], strict=True):
+        for pool, used in zip(_POOLS, totals[self._gauges : -1], strict=True):
             in_flight.add_metric([pool], used)
-        yield from (requests, errors, latency, received, sent, in_flight)
+        connections = GaugeMetricFamily("opserve_active_connections", "Connections in use just now.", totals[-1])
+        yield from (requests, errors, latency, received, sent, in_flight, connections)

@@ -14,7 +14,7 @@ from app.http.body import FREE_BYTES, inflate
 from app.http.errand import Errand
 from app.http.layouts import Layouts, shelf_key
 from app.jobs import Job
-from app.parsing import Body
+from app.parsing import UNCOUNTED_BYTES, Body
 from app.reply import Reply
 from app.settings import Settings
 from ops.budget import Budget, checkpoint, current_budget
@@ -32,6 +32,10 @@ _NO_REPLY = ReplySize(0, 0)
 
 def _unclaimed(_: int) -> None:
     """Inline work is small and runs one request at a time, so its passing objects are not charged."""
+
+
+def _is_small(job: Job, plan: Plan, reply_memory: int) -> bool:
+    return (plan.work <= INLINE_WORK or job.verb == "plan") and reply_memory <= INLINE_REPLY_MEMORY
 
 
 class Scheduler:
@@ -111,12 +115,12 @@ class Scheduler:
                 return None
             plan = job.plan(self._limits)
         encoded, memory = self._reply_size(job, writer, plan)
-        if (plan.work > INLINE_WORK and job.verb != "plan") or memory > INLINE_REPLY_MEMORY:
+        if not _is_small(job, plan, memory):
             return None
         if encoded > FREE_BYTES and not self._lend(encoded, loan):
             return None
         write = writer.prepare(job, plan)
-        if cached and job.repeatable and job.verb != "plan":
+        if cached:
             self._layouts.learn(key, body, job, plan, write, encoded)
         return write(job.run(plan))
 
@@ -124,17 +128,24 @@ class Scheduler:
         self, errand: Errand, endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
     ) -> Reply:
         current_budget.set(errand.budget)
+        learnable = len(body) <= UNCOUNTED_BYTES and b"content-encoding" not in headers
         if b"content-encoding" in headers:
             body = inflate(body, headers[b"content-encoding"], self._settings.max_body, errand.claim_more)
         job, writer = read or endpoint.read(headers, body, errand.claim_more)
         try:
             errand.claim_for_planning(job)
-            plan = job.plan(errand.budget)
+            cached = plans.get(job.plan_key())
+            plan = cached or job.plan(errand.budget)
+            encoded, memory = self._reply_size(job, writer, plan)
             if job.verb != "plan":
-                errand.reserve(plan.memory + self._reply_size(job, writer, plan).memory, plan.work)
+                errand.reserve(plan.memory + memory, plan.work)
+            write = writer.prepare(job, plan)
+            # A small graph with a long tensor is read here, since its length could have been nodes.
+            if cached and learnable and _is_small(job, plan, memory):
+                self._layouts.learn(shelf_key(endpoint, headers, body), body, job, plan, write, encoded)
             results = job.run(plan)
         except OpError as error:
             job.locate(error)
             raise
         checkpoint()
-        return writer.prepare(job, plan)(results)
+        return write(results)

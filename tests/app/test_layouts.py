@@ -68,6 +68,15 @@ def test_an_input_whose_bytes_also_stand_inside_another(http, media_type):
         np.testing.assert_array_equal(results(reply)[0], b - a)
 
 
+@pytest.mark.parametrize("media_type", CODECS)
+def test_a_small_graph_with_a_long_tensor(http, media_type):
+    for turn, x in enumerate(np.random.default_rng(0).standard_normal((12, 20_000), np.float32)):
+        op, expected = ("Abs", abs(x)) if turn % 5 else ("Neg", -x)
+        nodes = [{"op": op, "inputs": ["x"], "outputs": ["y"]}]
+        reply = call(http, media_type, "graph", nodes=nodes, outputs=["y"], inputs={"x": tensor(x)})
+        np.testing.assert_array_equal(results(reply), [expected])
+
+
 def test_bad_data_in_a_known_layout(http):
     for divisor in (3, 5, 6, 9, 0):
         inputs = [tensor(np.array([90], np.int32)), tensor(np.array([divisor], np.int32))]

@@ -110,6 +110,17 @@ def test_there_is_no_access_log_unless_asked(server, http):
     assert "/healthz" not in server.log
 
 
+def test_a_pool_that_one_worker_accepted_is_told_to_spread_out(pair):
+    def told_to_close(callers):
+        for caller in callers:
+            caller.sendall(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        return sum(reply_on(caller).headers.get("connection") == "close" for caller in callers)
+
+    with contextlib.ExitStack() as stack, paused(pair.workers[0]):
+        pool = [stack.enter_context(connected(pair)) for _ in range(8)]
+        assert 0 < wait_until(lambda: told_to_close(pool)) < len(pool)
+
+
 def test_a_killed_worker_is_replaced_and_its_counts_stay(pair, client, tmp_path):
     assert client.post("/v1/ops/Cosh", json={"inputs": [0]}).status_code == 200
     request = holding(tmp_path / "job", megabytes=5).replace(b"host:", f"authorization: Bearer {KEY}\r\nhost:".encode())
