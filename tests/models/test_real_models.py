@@ -8,7 +8,9 @@ import pytest
 
 from ops.graph.onnx import load_model
 from ops.local import Function
+from opserve import Client
 from tests.ops.graph.building import by_onnxruntime
+from tests.serving import serving
 
 pytestmark = pytest.mark.models
 
@@ -84,3 +86,19 @@ def test_an_exported_network_agrees_with_autograd(name, dynamo, opset, tmp_path)
     assert_close(output, value.float().numpy())
     assert_close(result.outputs[network.output], value.float().numpy())
     assert_close(*result.gradients.values(), gradient.float().numpy())
+
+
+def test_the_gradient_of_resnet50_at_batch_8_fits_a_default_replica(tmp_path):
+    import torch
+
+    from bench import networks
+
+    network = networks.resnet50()
+    networks.export(network, tmp_path / "resnet50.onnx")
+    inputs = network.inputs(8)
+    with serving(models=tmp_path, memory="2GiB", workers=0) as server, Client(server.url) as client:
+        result = client.model("resnet50").gradient(inputs["image"].numpy())
+    value, gradient = networks.value_and_gradient(network, inputs, torch.ones(result.outputs["logits"].shape))
+    assert_close(result.outputs["logits"], value.numpy())
+    # Rounding flips a few of Relu's kinks, so single elements may differ.
+    assert np.linalg.norm(result.gradients["image"] - gradient.numpy()) <= 1e-2 * np.linalg.norm(gradient.numpy())
