@@ -16,26 +16,36 @@ from tests.calling import client_of
 from tests.serving import ROOT
 
 CRASHES = ROOT / "build" / "stress"
+# atheris's instrumentation keeps about 1 KB for each body, so the corpus passes from one process to the next.
+SECONDS_PER_PROCESS = 30
+
+
+def _fuzz_decoders(corpus: str, seconds: int, seed: int) -> subprocess.CompletedProcess[str]:
+    options = {
+        "max_total_time": seconds,
+        "seed": seed,
+        "max_len": 4096,
+        "rss_limit_mb": 2048,
+        "timeout": 60,
+        "artifact_prefix": f"{CRASHES}/",
+        "print_final_stats": 1,
+    }
+    command = [sys.executable, "-m", "bench.stress.decoder_target", corpus]
+    command += [f"-{name}={value}" for name, value in options.items()]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
 
 
 def decoders(effort: Effort) -> Outcome:
     CRASHES.mkdir(parents=True, exist_ok=True)
+    runs, faults = 0, []
     with tempfile.TemporaryDirectory() as corpus:
-        options = {
-            "max_total_time": effort.fuzz_seconds,
-            "seed": effort.seed + 1,
-            "max_len": 4096,
-            "rss_limit_mb": 2048,
-            "timeout": 60,
-            "artifact_prefix": f"{CRASHES}/",
-            "print_final_stats": 1,
-        }
-        command = [sys.executable, "-m", "bench.stress.decoder_target", corpus]
-        command += [f"-{name}={value}" for name, value in options.items()]
-        ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    output = ended.stdout.decode(errors="replace")
-    runs = int(found[1]) if (found := re.search(r"number_of_executed_units: (\d+)", output)) else 0
-    faults = [output[-4000:]] if ended.returncode else []
+        for done in range(0, effort.fuzz_seconds, SECONDS_PER_PROCESS):
+            seconds = min(SECONDS_PER_PROCESS, effort.fuzz_seconds - done)
+            ended = _fuzz_decoders(corpus, seconds, 100_000 * effort.seed + done + 1)
+            runs += int(found[1]) if (found := re.search(r"number_of_executed_units: (\d+)", ended.stdout)) else 0
+            if ended.returncode:
+                faults.append(ended.stdout[-4000:])
+                break
     given = f"atheris for {effort.fuzz_seconds} s on JSON, msgpack, gzip and `/v2` bodies"
     return Outcome(given, f"{runs:,} bodies; {len(faults)} faults", faults)
 
