@@ -97,7 +97,7 @@ def prelu(x: Array, slope: Array, *, out: Array) -> None:
     """
     np.multiply(x, slope, out=out)
     slopes = unstretched(slope)
-    if x.dtype.kind == "f" and slopes.size < x.size and slopes.all() and np.abs(slopes).max() <= 1:
+    if x.dtype.kind == "f" and slopes.size < x.size and 0 < slopes.min() <= slopes.max() <= 1:
         np.maximum(x, out, out=out)
     else:
         select(x < 0, out, x, out)

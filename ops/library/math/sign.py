@@ -52,8 +52,9 @@ def absolute(x: Array, *, out: Array) -> None:
 @pointwise("AbsGradient(X, dY) -> dX")
 def abs_gradient(x: Array, dy: Array, *, out: Array) -> None:
     """dY where X > 0, −dY where X < 0, and 0 at 0."""
-    keep(x != 0, dy, out)
+    np.copyto(out, dy)
     flip_sign(x, out)
+    keep(x != 0, out, out)
 
 
 @pointwise("Sign(input) -> output", types={"T": NUMBERS}, onnx=True, gradient=STEP, example=[-3.0, 0.0, 0.5])

@@ -147,3 +147,9 @@ def test_crelu_doubles_the_last_axis():
 def test_refusals(name, inputs, attrs, cause):
     with pytest.raises(OpError, match=cause):
         run(name, *inputs, **attrs)
+
+
+@pytest.mark.parametrize("slope", [-0.5, 0.5, 2])
+def test_prelu_passes_each_zero_through_with_its_sign(slope):
+    zeros = np.array([0.0, -0.0] * 20, np.float32)
+    assert run("PRelu", zeros, np.float32(slope))[0].tobytes() == zeros.tobytes()

@@ -101,3 +101,8 @@ def test_gradient_ops_refuse_shapes_that_only_broadcast():
 
 def test_relu_costs_no_flops():
     assert find("Relu").flops == 0
+
+
+def test_the_gradient_of_abs_is_plus_zero_at_both_zeros():
+    (dx,) = run("AbsGradient", np.array([0.0, -0.0]), np.ones(2))
+    assert dx.tobytes() == bytes(16)
