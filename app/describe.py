@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ops.attributes import Attribute
-from ops.call import Call
-from ops.errors import NotFoundError, quoted, suggestion
-from ops.gradient import Expression, Forward, Node, NodeOutput, Wire
-from ops.graph.backward import gradient_expressions, node_attrs
+from ops.core.attributes import Attribute
+from ops.core.call import Call
+from ops.core.errors import NotFoundError, quoted, suggestion
+from ops.core.gradient import Expression, Forward, Node, NodeOutput, Wire
+from ops.core.registry import all_ops, find
+from ops.core.sample import Sample
+from ops.core.schema import Op, Port, named_ports
+from ops.core.spec import spec_of
 from ops.graph.graph import Declared, Graph
 from ops.graph.model import Model
-from ops.registry import all_ops, find
-from ops.sample import Sample
-from ops.sampling import example_of
-from ops.schema import Op, Port, spread
-from ops.spec import spec_of
+from ops.testing.sampling import example_of
+from ops.transforms.reverse import gradient_expressions, node_attrs
 from opserve.dtypes import FLOATS, NAMES, Array
 from opserve.numbers import nested_lists
 
@@ -146,7 +146,7 @@ def _request(op: Op, sample: Sample) -> Description:
 
 def _gradient_nodes(op: Op, sample: Sample) -> list[Description]:
     """The nodes that the maker emits for this call, in an order that can run."""
-    ports = [port for _, port in spread(op.inputs, max(len(sample.inputs), len(op.inputs)))]
+    ports = [port for _, port in named_ports(op.inputs, max(len(sample.inputs), len(op.inputs)))]
     inputs = [x if x is None or port.decides_shape else spec_of(x) for port, x in zip(ports, sample.inputs)]  # noqa: B905
     call = Call(op, inputs, op.read_attrs(sample.attrs), sample.output_count)
     forward = Forward(call.inputs, call.outputs, call.attrs, [spec.dtype in FLOATS for spec in call.outputs])

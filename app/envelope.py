@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired, Required, get_type_hint
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from ops.errors import OpError, quoted, suggestion
+from ops.core.errors import OpError, quoted, suggestion
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _MAX_LISTED_ERRORS = 1000

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from app.reply import Reply
-from ops.budget import AbandonedError
-from ops.errors import KernelError, NotFoundError, OpError, Place
+from ops.core.errors import KernelError, NotFoundError, OpError, Place
+from ops.runtime.budget import AbandonedError
 from opserve.numbers import WireError
 
 logger = logging.getLogger("opserve")

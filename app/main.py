@@ -14,12 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import opserve
 from app.errors import HttpError, error_reply
-from app.exchange import Catalogue
+from app.http.endpoints import Catalogue
 from app.http.gateway import Gateway
 from app.routes import catalogue, compute, health, pages
 from app.routes.inference_protocol import infer, metadata
 from app.settings import Settings
-from ops.errors import OpError, quoted
+from ops.core.errors import OpError, quoted
 from ops.graph.model import Model
 
 COMPUTING_ROUTES = [*compute.ROUTES, *infer.ROUTES]

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from app.errors import HttpError
-from ops.errors import LimitError
+from ops.core.errors import LimitError
 from opserve.wire import Base64
 
 Body = bytes | memoryview

@@ -17,12 +17,12 @@ import threadpoolctl
 import uvicorn
 
 from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
+from app.engine.admission import overloaded
 from app.errors import logger
-from app.http.admission import overloaded
 from app.http.connection import Connection
 from app.main import Service
 from app.settings import MIB, Settings, available_cpus
-from ops.threads import set_thread_count
+from ops.runtime.threads import set_thread_count
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SECONDS_BETWEEN_INSPECTIONS = 0.1
@@ -132,7 +132,7 @@ def _load(settings: Settings, listener: socket.socket) -> Service:
     pid = _fork_worker(stand_in, listener, 0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     try:
-        from ops.graph.onnx import load_models
+        from ops.onnx.loading import load_models
 
         return Service(settings, load_models(settings.models, settings.expose_internals))
     finally:

@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from ops.threads import usable_cpus
+from ops.runtime.threads import usable_cpus
 
 MIB = 1 << 20
 GIB = 1 << 30

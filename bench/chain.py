@@ -11,7 +11,7 @@ import torch
 from bench import memory
 from bench.inprocess import best_times, threads
 from ops.graph.graph import NamedNode, Origin, build_graph
-from ops.local import Function, bind
+from ops.inprocess import Function, bind
 from opserve.dtypes import Array
 
 ELEMENTS = 1 << 22

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
-from ops.threads import set_thread_count, thread_count
+from ops.runtime.threads import set_thread_count, thread_count
 
 
 @contextmanager

@@ -10,10 +10,10 @@ import torch
 
 from bench.inprocess import best_times, threads
 from bench.twins import all_twins
-from ops.registry import all_ops, find
-from ops.sample import Draw, Sample
-from ops.sampling import example_of, function_of, large_of
-from ops.schema import Op, spread
+from ops.core.registry import all_ops, find
+from ops.core.sample import Draw, Sample
+from ops.core.schema import Op, named_ports
+from ops.testing.sampling import example_of, function_of, large_of
 from opserve.dtypes import FLOATS, Array
 
 SECONDS = {"small": 0.004, "large": 0.05}
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 def _pairs(op: Op, sample: Sample, twin: Callable[..., Any]) -> dict[str, Pair]:
     """Our call and PyTorch's, for each verb that the sample has. Views are copied out, as a reply needs them."""
     function, inputs = function_of(op, sample), sample.inputs
-    ports = [port for _, port in spread(op.inputs, len(inputs))]
+    ports = [port for _, port in named_ports(op.inputs, len(inputs))]
     wrt = [k for k, x in enumerate(inputs) if x is not None and x.dtype in FLOATS and op.differentiable(ports[k])]
     tensors = [None if x is None else torch.from_numpy(x.copy()) for x in inputs]
     leaves = [x.detach().requires_grad_() if x is not None and k in wrt else x for k, x in enumerate(tensors)]

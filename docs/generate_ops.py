@@ -6,8 +6,8 @@ from pathlib import Path
 
 from app.describe import Description, describe_op, signature
 from app.openapi.shared import markdown
-from ops.registry import all_ops
-from ops.schema import Op
+from ops.core.registry import all_ops
+from ops.core.schema import Op
 from opserve.dtypes import ALL, FLOATS, INTEGERS, NAMES, SIGNED, UNSIGNED, DType
 
 PAGE = Path(__file__).with_name("ops.md")

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from ops.budget import Budget
-from ops.call import Call
-from ops.errors import NotFoundError, OpError
+from ops.core.call import Call
+from ops.core.errors import NotFoundError, OpError
+from ops.core.registry import NameClashError, all_ops
+from ops.core.sample import Sample
+from ops.core.schema import Op
 from ops.graph.graph import Graph
 from ops.graph.plan import make_plan
-from ops.graph.question import Question
 from ops.graph.trace import Trace
-from ops.registry import NameClashError, all_ops
-from ops.sample import Sample
-from ops.sampling import example_of, function_of
-from ops.schema import Op
+from ops.graph.wanted import Wanted
+from ops.runtime.budget import Budget
+from ops.testing.sampling import example_of, function_of
 from opserve.dtypes import FLOATS
 
 ENTRY_POINT_GROUP = "opserve.ops"
@@ -97,7 +97,7 @@ def _plan_example(op: Op) -> None:
 def _plan_gradient(graph: Graph, example: Sample) -> None:
     trace = Trace(graph, Budget())
     inputs = dict(zip(graph.inputs, [x for x in example.inputs if x is not None], strict=True))
-    make_plan(graph, trace, Question(differentiate=True), inputs, {})
+    make_plan(graph, trace, Wanted(differentiate=True), inputs, {})
 
 
 def _check_out_is_filled(op: Op) -> None:

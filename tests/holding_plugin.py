@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from ops.budget import checkpoint
-from ops.declare import op
+from ops.core.declare import op
+from ops.runtime.budget import checkpoint
 
 
 @op(

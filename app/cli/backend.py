@@ -34,7 +34,7 @@ def is_model_file(target: str) -> bool:
 def backend_of(url: str | None, plugins: list[Path] | None, expose_internals: bool = False) -> Iterator[Backend]:
     """The backend's own errors leave the block as CommandError."""
     if url is None:
-        from app.cli.local import Local, explained, load
+        from app.cli.inprocess import Local, explained, load
 
         with explained():
             load(plugins)

@@ -10,10 +10,10 @@ from app.cli.failure import MISUSED, CommandError
 from app.cli.results import named_tensor
 from app.cli.terminal import with_progress
 from app.describe import json_value
-from ops.errors import KernelError, OpError
-from ops.sample import Draw, Sample
-from ops.sampling import function_of, sample_of
-from ops.schema import Op, spread
+from ops.core.errors import KernelError, OpError
+from ops.core.sample import Draw, Sample
+from ops.core.schema import Op, named_ports
+from ops.testing.sampling import function_of, sample_of
 from opserve import __version__
 from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, DType, cast, parse_dtype
 from opserve.packing import pack_json
@@ -53,7 +53,7 @@ def _valid_case(op: Op, draw: Draw, dtype: DType) -> dict[str, Any]:
 
 def _case(op: Op, sample: Sample, draw: Draw) -> dict[str, Any]:
     function = function_of(op, sample)
-    given = list(zip(spread(op.inputs, len(sample.inputs)), sample.inputs, strict=True))
+    given = list(zip(named_ports(op.inputs, len(sample.inputs)), sample.inputs, strict=True))
     outputs = function.run(sample.inputs)
     wrt = [name for (name, port), x in given if x is not None and x.dtype in FLOATS and op.differentiable(port)]
     upstream = {name: cast(draw.floats(y.shape), y.dtype) for name, y in outputs.items() if wrt and y.dtype in FLOATS}

@@ -2,9 +2,9 @@
 
 from app.cli.failure import CommandError, printable
 from app.cli.terminal import print_json, print_table, with_progress
-from ops.checks import CHECKS, CheckError
-from ops.sample import Draw
-from ops.schema import Op
+from ops.core.sample import Draw
+from ops.core.schema import Op
+from ops.testing.checks import CHECKS, CheckError
 
 
 def check_ops(ops: list[Op], seed: int, as_json: bool) -> None:

@@ -198,7 +198,7 @@ def check(
 ) -> None:
     """Check ops against their declarations, gradients included."""
     from app.cli.checking import check_ops
-    from app.cli.local import chosen_ops, explained
+    from app.cli.inprocess import chosen_ops, explained
 
     with explained():
         check_ops(chosen_ops(names, family, plugin), seed, as_json)
@@ -220,7 +220,7 @@ def cases(
     Each line holds a call, its values and gradients, and a tolerance, for the test suites of other projects.
     """
     from app.cli.cases import write_cases
-    from app.cli.local import chosen_ops, explained
+    from app.cli.inprocess import chosen_ops, explained
 
     with explained():
         write_cases(chosen_ops(names, family, plugin), count, dtype, seed, not base64, save)

@@ -9,7 +9,7 @@ from app.cli.reading import as_sent, read_attrs, read_json, read_tensors
 from app.cli.results import check_destination, print_results, save_results
 from app.cli.terminal import working
 from app.envelope import Differentiation
-from ops.errors import quoted, suggestion
+from ops.core.errors import quoted, suggestion
 
 
 class Call(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from app.cli.failure import MISUSED, CommandError
 from app.parsing import parse_json
-from ops.errors import OpError, quoted
+from ops.core.errors import OpError, quoted
 from opserve.dtypes import BFLOAT16, BY_NAME, FLOATS, NAMES, Array, DType, cast, widened
 from opserve.numbers import WireError
 from opserve.wire import read_dtype, read_tensor

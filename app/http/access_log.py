@@ -8,7 +8,7 @@ from json import dumps
 
 from starlette.types import Message, Scope, Send
 
-from app.exchange import Headers
+from app.http.endpoints import Headers
 
 _PLAIN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 

@@ -7,15 +7,15 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.allocator import Trimmer, kept_bytes
+from app.engine.admission import Admission, Loan
 from app.errors import CALLER_GONE, HttpError, error_reply
-from app.exchange import Catalogue, Endpoint, Route
 from app.http.access_log import echoing, log_request, request_id
-from app.http.admission import Admission, Loan
 from app.http.body import read_body
+from app.http.endpoints import Catalogue, Endpoint, Route
 from app.http.guard import HEALTH_PATHS, Guard
 from app.http.metrics import OTHER, Metrics
 from app.http.scheduler import Scheduler
-from ops.registry import all_ops
+from ops.core.registry import all_ops
 
 REMEMBERED_PATHS = 4096
 

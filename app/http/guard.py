@@ -4,7 +4,7 @@ import functools
 import hmac
 
 from app.errors import HttpError
-from app.exchange import Headers
+from app.http.endpoints import Headers
 from app.settings import Settings, is_loopback
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.exchange import Endpoint, Headers, Write
-from app.jobs import Job
+from app.engine.jobs import Job
+from app.http.endpoints import Endpoint, Headers, Write
 from app.parsing import Body
-from ops.cache import BoundedCache
 from ops.graph.plan import Plan, plans
+from ops.runtime.cache import BoundedCache
 from opserve.dtypes import Array, DType
 from opserve.numbers import Numbers
 from opserve.wire import Base64, decode_base64, from_bytes, is_bytes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from app.jobs import VERBS
+from app.engine.jobs import VERBS
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

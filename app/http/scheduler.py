@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from starlette.types import Receive
 
-from app.exchange import Endpoint, Headers, ReplySize, Writer
-from app.http.admission import Admission, Loan
+from app.engine.admission import Admission, Loan
+from app.engine.jobs import Job
+from app.engine.threaded_job import ThreadedJob
 from app.http.body import FREE_BYTES, inflate
-from app.http.errand import Errand
+from app.http.endpoints import Endpoint, Headers, ReplySize, Writer
 from app.http.layouts import Layouts, shelf_key
-from app.jobs import Job
 from app.parsing import UNCOUNTED_BYTES, Body
 from app.reply import Reply
 from app.settings import Settings
-from ops.budget import Budget, checkpoint, current_budget
-from ops.errors import LimitError, OpError
+from ops.core.errors import LimitError, OpError
 from ops.graph.plan import Plan, plans
+from ops.runtime.budget import Budget, checkpoint, current_budget
 from opserve.numbers import Numbers, WireError
 
 # Up to a few milliseconds. The hop to a thread and back costs a tenth of one.
@@ -79,14 +79,14 @@ class Scheduler:
         # Once the body is read, the only message left to receive is that the caller has gone.
         gone = asyncio.ensure_future(receive())
         gone.add_done_callback(lambda _: setattr(budget, "abandoned", True))
-        errand = Errand(self._admission, loan, budget)
+        threaded = ThreadedJob(self._admission, loan, budget)
         try:
-            arguments = (errand, endpoint, headers, body, read)
+            arguments = (threaded, endpoint, headers, body, read)
             return await loop.run_in_executor(self._threads, contextvars.Context().run, self._answer_aside, *arguments)
         finally:
             gone.cancel()
-            if errand.lane:
-                errand.lane.give(1)
+            if threaded.lane:
+                threaded.lane.give(1)
 
     def _reply_size(self, job: Job, writer: Writer, plan: Plan) -> ReplySize:
         """Holds the plan and its reply against the limits. A plan alone runs nothing, so it may pass them."""
@@ -125,20 +125,20 @@ class Scheduler:
         return write(job.run(plan))
 
     def _answer_aside(
-        self, errand: Errand, endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
+        self, threaded: ThreadedJob, endpoint: Endpoint, headers: Headers, body: Body, read: tuple[Job, Writer] | None
     ) -> Reply:
-        current_budget.set(errand.budget)
+        current_budget.set(threaded.budget)
         learnable = len(body) <= UNCOUNTED_BYTES and b"content-encoding" not in headers
         if b"content-encoding" in headers:
-            body = inflate(body, headers[b"content-encoding"], self._settings.max_body, errand.claim_more)
-        job, writer = read or endpoint.read(headers, body, errand.claim_more)
+            body = inflate(body, headers[b"content-encoding"], self._settings.max_body, threaded.claim_more)
+        job, writer = read or endpoint.read(headers, body, threaded.claim_more)
         try:
-            errand.claim_for_planning(job)
+            threaded.claim_for_planning(job)
             cached = plans.get(job.plan_key())
-            plan = cached or job.plan(errand.budget)
+            plan = cached or job.plan(threaded.budget)
             encoded, memory = self._reply_size(job, writer, plan)
             if job.verb != "plan":
-                errand.reserve(plan.memory + memory, plan.work)
+                threaded.reserve(plan.memory + memory, plan.work)
             write = writer.prepare(job, plan)
             # A small graph with a long tensor is read here, since its length could have been nodes.
             if cached and learnable and _is_small(job, plan, memory):

@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 from app import envelope
 from app.describe import Description, describe_model, describe_op, signature
-from app.jobs import VERBS, Verb
+from app.engine.jobs import VERBS, Verb
 from app.openapi.requests import envelope_schemas, model_inputs, op_attrs, op_inputs, request_schema
 from app.openapi.shared import Schema, errors, markdown, path_parameters, ref
+from ops.core.registry import all_ops, find
+from ops.core.schema import Op, named_ports
 from ops.graph.model import Model
-from ops.registry import all_ops, find
-from ops.schema import Op, spread
 
 _MEDIA_TYPES = ("application/json", "application/msgpack")
 _SUMMARIES = {"run": "Run {}", "gradient": "Run and differentiate {}", "plan": "Shapes and cost of {}, without data"}
@@ -81,7 +81,7 @@ class Computing:
     def _add_op(self, op: Op) -> None:
         described, identifier = describe_op(op), self._identifier(op.name)
         example = described["example"]
-        names = (name for name, _ in spread(op.inputs, len(example["inputs"])))
+        names = (name for name, _ in named_ports(op.inputs, len(example["inputs"])))
         example["inputs"] = {name: x for name, x in zip(names, example["inputs"], strict=True) if x}
         narrowed: dict[str, Any] = {
             "inputs": self._inputs(identifier, op_inputs(described)),

@@ -3,12 +3,12 @@
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from app.exchange import Catalogue
+from app.http.endpoints import Catalogue
 from app.http.guard import HEALTH_PATHS
 from app.openapi import inference_protocol
 from app.openapi.computing import REPLIES, Computing, family_tag
 from app.openapi.shared import ERROR_RESPONSES, SCHEMAS, Schema, errors
-from ops.registry import all_ops
+from ops.core.registry import all_ops
 
 _DESCRIPTION = """\
 An op, a graph sent in the request, and a loaded ONNX model each take three verbs: run it, run and differentiate it

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ops.schema import Cost
+from ops.core.schema import Cost
 from opserve.dtypes import BY_NAME, MAX_RANK
 
 Schema = dict[str, Any]

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from app.describe import describe_model, describe_op, model_summary, op_summaries
 from app.routes.compute import find_model
-from ops.registry import find
+from ops.core.registry import find
 
 router = APIRouter(prefix="/v1")
 

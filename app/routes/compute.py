@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from app.engine.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
 from app.errors import HttpError
-from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
-from app.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
+from app.http.endpoints import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
 from app.reply import SLICE, Base64Text, Reply
-from ops.errors import NotFoundError, quoted, suggestion
+from ops.core.errors import NotFoundError, quoted, suggestion
+from ops.core.registry import find
 from ops.graph.model import Model
 from ops.graph.plan import Plan
-from ops.registry import find
 from opserve.dtypes import NAMES, Array
 from opserve.packing import Gap, json_form, msgpack_form
 from opserve.wire import is_bytes
@@ -53,7 +53,7 @@ def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str,
     for tensor, result in zip(tensors, results):  # noqa: B905
         tensor["data"] = result
     answer: dict[str, Any] = {"outputs": tensors}
-    if job.question.differentiate:
+    if job.wanted.differentiate:
         answer = {"outputs": tensors[: len(plan.outputs)], "gradients": tensors[len(plan.outputs) :]}
     if job.verb == "plan":
         # Counts past int64 can only come from absurd shapes, and neither format holds them.

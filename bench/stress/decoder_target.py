@@ -16,16 +16,16 @@ from starlette.routing import compile_path
 with atheris.instrument_imports(include=["app", "ops", "opserve"]):
     from app import parsing
     from app.errors import error_reply
-    from app.exchange import Catalogue, Endpoint
     from app.http.body import inflate
+    from app.http.endpoints import Catalogue, Endpoint
     from app.main import COMPUTING_ROUTES
     from app.routes.inference_protocol.infer import HEADER_LENGTH
     from app.settings import MIB, Settings
-    from ops.budget import Budget
-    from ops.errors import OpError
-    from ops.registry import find
-    from ops.sampling import example_of
-    from ops.schema import spread
+    from ops.core.errors import OpError
+    from ops.core.registry import find
+    from ops.core.schema import named_ports
+    from ops.runtime.budget import Budget
+    from ops.testing.sampling import example_of
     from opserve.dtypes import PROTOCOL_NAMES
     from opserve.wire import Base64
 
@@ -113,7 +113,9 @@ def _seeds(path: str, form: str) -> Iterator[bytes]:
     name = "Transpose" if "graph" in path else path.split("/")[3].partition(".")[0]
     example = example_of(find(name))
     attrs = json.loads(json.dumps(example.attrs, default=lambda x: x.tolist() if isinstance(x, np.ndarray) else str(x)))
-    given = {key: x for (key, _), x in zip(spread(find(name).inputs, len(example.inputs)), example.inputs, strict=True)}
+    given = {
+        key: x for (key, _), x in zip(named_ports(find(name).inputs, len(example.inputs)), example.inputs, strict=True)
+    }
     given = {key: x for key, x in given.items() if x is not None}
     messages: list[dict[str, Any]] = []
     if path.startswith("/v2"):

@@ -11,7 +11,7 @@ from app.settings import GIB
 from bench.stress.capped import capped
 from bench.stress.outcome import Effort, Outcome
 from bench.stress.traffic import Tally
-from ops.registry import all_ops
+from ops.core.registry import all_ops
 from tests.calling import client_of
 from tests.serving import ROOT
 

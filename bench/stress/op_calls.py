@@ -12,13 +12,13 @@ from hypothesis.extra import numpy as arrays
 
 from app.settings import MIB
 from bench.stress.traffic import Tally, arrays_in
-from ops.budget import Budget
-from ops.checks import spoiled
-from ops.errors import KernelError, OpError
-from ops.local import Function
-from ops.sample import Draw, Sample
-from ops.sampling import function_of, sample_of
-from ops.schema import Op
+from ops.core.errors import KernelError, OpError
+from ops.core.sample import Draw, Sample
+from ops.core.schema import Op
+from ops.inprocess import Function
+from ops.runtime.budget import Budget
+from ops.testing.checks import spoiled
+from ops.testing.sampling import function_of, sample_of
 from opserve.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES, Array
 from tests.calling import MSGPACK, tensor
 

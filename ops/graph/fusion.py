@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ops.blocks import Chain, Link, Takeover
+from ops.core.spec import Spec
 from ops.graph.trace import Step
-from ops.spec import Spec
+from ops.runtime.blocks import Chain, Link, Takeover
 from opserve.dtypes import DType
 
 Group = list[Step]

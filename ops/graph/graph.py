@@ -5,11 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ops.call import MAX_OUTPUTS
-from ops.errors import NotFoundError, OpError, Place, quoted, suggestion
-from ops.registry import find
-from ops.schema import Op, spread
-from ops.spec import Spec, spec_of
+from ops.core.call import MAX_OUTPUTS
+from ops.core.errors import NotFoundError, OpError, Place, quoted, suggestion
+from ops.core.registry import find
+from ops.core.schema import Op, named_ports
+from ops.core.spec import Spec, spec_of
 from opserve.dtypes import Array, DType
 
 
@@ -85,7 +85,7 @@ class Graph:
         self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}
         deciding, refusing, passing = (set[int | None]() for _ in range(3))
         for node in self.nodes:
-            for (_, port), value in zip(spread(node.op.inputs, len(node.inputs)), node.inputs, strict=True):
+            for (_, port), value in zip(named_ports(node.op.inputs, len(node.inputs)), node.inputs, strict=True):
                 if port.decides_shape:
                     deciding.add(value)
                 refuses = not node.op.differentiable(port) if self.op else port.no_gradient
@@ -100,7 +100,7 @@ def graph_of_op(op: Op, present: Sequence[bool], attrs: Mapping[str, Any], outpu
     op.check_arity(present)
     if output_count is not None and output_count > MAX_OUTPUTS:
         raise OpError("arity", f"An op gives at most {MAX_OUTPUTS} outputs.", ("num_outputs",))
-    inputs = {name: index for index, (name, _) in enumerate(spread(op.inputs, len(present))) if present[index]}
+    inputs = {name: index for index, (name, _) in enumerate(named_ports(op.inputs, len(present))) if present[index]}
     values = tuple(index if given else None for index, given in enumerate(present))
     node = GraphNode(op, values, (), op.read_attrs(attrs), Origin())
     return Graph(inputs, [node], {}, (), len(present), op=op, output_count=output_count)

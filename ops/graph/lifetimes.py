@@ -4,10 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ops.call import input_ports
+from ops.core.call import input_ports
+from ops.core.spec import Spec
 from ops.graph.fusion import Group
 from ops.graph.trace import Step
-from ops.spec import Spec
 
 
 def _viewed(step: Step) -> list[int]:

@@ -8,28 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from ops.budget import Budget
-from ops.cache import BoundedCache
-from ops.call import input_ports
-from ops.errors import LimitError, OpError
-from ops.graph.backward import Backward
+from ops.core.call import input_ports
+from ops.core.errors import LimitError, OpError
+from ops.core.schema import Cost, named_ports
+from ops.core.spec import Spec
 from ops.graph.graph import Graph
-from ops.graph.jacobian import JacobianProgram
 from ops.graph.program import Optimisations, Program
-from ops.graph.question import (
+from ops.graph.trace import Given, Step, Trace
+from ops.graph.wanted import (
     Key,
     Named,
-    Question,
+    Wanted,
     check_inputs,
     clashing_dimension,
     look_up,
     resolve_seed,
     resolve_wrt,
 )
-from ops.graph.trace import Given, Step, Trace
 from ops.graph.weights import reading_widened
-from ops.schema import Cost, spread
-from ops.spec import Spec
+from ops.runtime.budget import Budget
+from ops.runtime.cache import BoundedCache
+from ops.transforms.jacobian import JacobianProgram
+from ops.transforms.reverse import Backward
 from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
 
 KEYED_ELEMENTS = 2 * MAX_RANK
@@ -75,8 +75,8 @@ def _keyed(graph: Graph, name: str, given: Given) -> bool:
     return name in graph.deciding and not isinstance(given, Spec) and math.prod(given.shape) <= KEYED_ELEMENTS
 
 
-def plan_key(graph: Graph, question: Question, inputs: Mapping[str, Given], seeds: Mapping[Key, Given]) -> Hashable:
-    key: list[Hashable] = [graph.identity, question, len(inputs)]
+def plan_key(graph: Graph, wanted: Wanted, inputs: Mapping[str, Given], seeds: Mapping[Key, Given]) -> Hashable:
+    key: list[Hashable] = [graph.identity, wanted, len(inputs)]
     for name, x in (*inputs.items(), *seeds.items()) if seeds else inputs.items():
         key += (name, x.shape, x.dtype if isinstance(x, (np.ndarray, Spec)) else ("untyped", x.boolean))
     for name in graph.deciding:
@@ -86,13 +86,13 @@ def plan_key(graph: Graph, question: Question, inputs: Mapping[str, Given], seed
 
 
 def get_plan(
-    graph: Graph, question: Question, inputs: Mapping[str, Given], seeds: Mapping[Key, Given], budget: Budget
+    graph: Graph, wanted: Wanted, inputs: Mapping[str, Given], seeds: Mapping[Key, Given], budget: Budget
 ) -> Plan:
     """The plan from the cache, or a new one."""
-    key = plan_key(graph, question, inputs, seeds)
+    key = plan_key(graph, wanted, inputs, seeds)
     if (plan := plans.get(key)) is None:
         trace = Trace(graph, budget)
-        plan = make_plan(graph, trace, question, inputs, seeds)
+        plan = make_plan(graph, trace, wanted, inputs, seeds)
         if not trace.read_data:
             size = (len(trace.steps) + len(trace.specs)) * BYTES_PER_STEP + (len(trace.calls) + 2) * BYTES_PER_CALL
             plans.put(key, plan, size + trace.memory + trace.constant_bytes + graph.written_bytes)
@@ -119,28 +119,28 @@ def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tu
         trace.settle(value)
     if graph.op is None:
         return graph.names, graph.outputs
-    names = {name: value for (name, _), value in zip(spread(graph.op.outputs, len(values)), values, strict=True)}
+    names = {name: value for (name, _), value in zip(named_ports(graph.op.outputs, len(values)), values, strict=True)}
     return names, tuple(names)
 
 
 def make_plan(
     graph: Graph,
     trace: Trace,
-    question: Question,
+    wanted: Wanted,
     inputs: Mapping[str, Given],
     seeds: Mapping[Key, Given],
     optimisations: Optimisations = ALL_OPTIMISATIONS,
 ) -> Plan:
     names, default_outputs = trace_forward(graph, trace, inputs)
-    asked = default_outputs if question.outputs is None else question.outputs
+    asked = default_outputs if wanted.outputs is None else wanted.outputs
     outputs = [(name, look_up(name, names, "value", ("outputs", index))) for index, name in enumerate(asked)]
     feeds = [graph.inputs[name] for name in inputs]
-    shown = [] if question.gradients_only else outputs
+    shown = [] if wanted.gradients_only else outputs
     results = [value for _, value in shown]
     wrt: Named = []
-    if question.differentiate:
-        wrt = resolve_wrt(graph, trace, question.wrt)
-        seeded = _seed(graph, trace, question, outputs, seeds)
+    if wanted.differentiate:
+        wrt = resolve_wrt(graph, trace, wanted.wrt)
+        seeded = _seed(graph, trace, wanted, outputs, seeds)
         if seeds:
             feeds += [seed for _, seed in seeded]
         results += Backward(trace).run(seeded, [value for _, value in wrt])
@@ -156,7 +156,7 @@ def make_plan(
         steps = reading_widened(steps, graph, trace.known)
     specs = [trace.specs[value] for value in results]
     program: Program | JacobianProgram
-    if question.jacobian:
+    if wanted.jacobian:
         program = JacobianProgram(
             steps, trace.specs, feeds, trace.known, results, optimisations, seeded[0][1], len(shown)
         )
@@ -180,7 +180,7 @@ def make_plan(
 
 
 def _seed(
-    graph: Graph, trace: Trace, question: Question, outputs: Named, seeds: Mapping[Key, Given]
+    graph: Graph, trace: Trace, wanted: Wanted, outputs: Named, seeds: Mapping[Key, Given]
 ) -> list[tuple[int, int]]:
     """Pairs of an output and the value that holds the gradient arriving at it."""
     by_name = dict(outputs)
@@ -188,7 +188,7 @@ def _seed(
     if not floats:
         subject = graph.op.name if graph.op else "The graph"
         raise OpError("no_gradient", f"{subject} has no gradient here: none of its outputs is a float.")
-    if question.jacobian:
+    if wanted.jacobian:
         if seeds:
             raise OpError("invalid_request", "Give either jacobian or output_grads, not both.", ("jacobian",))
         if len(outputs) != 1:

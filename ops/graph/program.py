@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ops.budget import checkpoint
-from ops.errors import OpError
+from ops.core.errors import OpError
+from ops.core.spec import Shape, Spec
 from ops.graph.fusion import chain_of, grouped, takeovers_of
 from ops.graph.graph import Origin
 from ops.graph.lifetimes import Lifetimes
 from ops.graph.trace import Step
-from ops.spec import Shape, Spec
+from ops.runtime.budget import checkpoint
 from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]

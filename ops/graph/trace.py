@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.blocks import Chain, Link
-from ops.budget import Budget, checkpoint
-from ops.call import Call, input_ports
-from ops.errors import OpError, quoted
+from ops.core.call import Call, input_ports
+from ops.core.errors import OpError, quoted
+from ops.core.schema import Op
+from ops.core.spec import Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
-from ops.schema import Op
-from ops.spec import Spec, Tensor, Untyped, spec_of
+from ops.runtime.blocks import Chain, Link
+from ops.runtime.budget import Budget, checkpoint
 from opserve.dtypes import BOOL, FLOAT64, MAX_RANK, Array, DType
 
 Given = Array | Spec | Untyped

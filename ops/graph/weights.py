@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ops.budget import Budget
+from ops.core.schema import Op
 from ops.graph.graph import Graph
 from ops.graph.trace import Step, Trace
-from ops.halves import converted
-from ops.schema import Op
+from ops.runtime.budget import Budget
+from ops.runtime.halves import converted
 from opserve.dtypes import FLOAT32, HALVES, Array
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from app.describe import describe_model, describe_op
 from docs.generate_ops import PAGE, reference
-from ops.graph.onnx import load_models
-from ops.registry import all_ops, find
-from ops.sampling import example_of, function_of
+from ops.core.registry import all_ops, find
+from ops.onnx.loading import load_models
+from ops.testing.sampling import example_of, function_of
 
 
 def names(http, **query):

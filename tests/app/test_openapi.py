@@ -21,7 +21,7 @@ from schemathesis.specs.openapi import checks
 
 from app.main import COMPUTING_ROUTES, Service
 from app.settings import Settings
-from ops.registry import all_ops
+from ops.core.registry import all_ops
 from tests.serving import serving
 
 WHOLE = bool(os.environ.get("WHOLE_DOCUMENT"))

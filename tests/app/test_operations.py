@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from app import settings
-from app.http.admission import Admission
+from app.engine.admission import Admission
 from app.settings import GIB, Settings
 from tests.calling import HOLDING_PLUGIN, client_of, connected, head, holding, metric, reply_on, samples
 from tests.serving import ROOT, Server, free_port, serving, wait_until

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from app.http.admission import LONG_LANES
+from app.engine.admission import LONG_LANES
 from tests.calling import (
     HOLDING_PLUGIN,
     MSGPACK,

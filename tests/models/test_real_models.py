@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ops.graph.onnx import load_model
-from ops.local import Function
+from ops.inprocess import Function
+from ops.onnx.loading import load_model
 from opserve import Client
 from tests.ops.graph.building import by_onnxruntime
 from tests.serving import serving

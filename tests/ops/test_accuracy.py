@@ -4,8 +4,8 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from ops.local import gradient
-from ops.registry import all_ops
+from ops.core.registry import all_ops
+from ops.inprocess import gradient
 from opserve.dtypes import FLOAT32, FLOAT64
 from tests.ops.unary_references import CURVES
 

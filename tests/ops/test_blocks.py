@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ops.local import run
+from ops.inprocess import run
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ops.local import run
+from ops.inprocess import run
 
 CASES = [json.loads(line) for line in (Path(__file__).parents[1] / "data/caffe2_cases.jsonl").read_text().splitlines()]
 

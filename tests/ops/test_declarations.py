@@ -5,9 +5,9 @@ import os
 import onnx.defs
 import pytest
 
-from ops.checks import CHECKS
-from ops.registry import all_ops
-from ops.sample import Draw
+from ops.core.registry import all_ops
+from ops.core.sample import Draw
+from ops.testing.checks import CHECKS
 from opserve.dtypes import BY_NAME
 
 SEED = int(os.environ.get("CHECK_SEED", "0"))

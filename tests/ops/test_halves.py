@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ops.halves import converted
-from ops.local import run
-from ops.registry import all_ops
+from ops.core.registry import all_ops
+from ops.inprocess import run
+from ops.runtime.halves import converted
 from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(FLOAT16)

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from ops import OpError
-from ops.local import run
-from ops.registry import find_exact
+from ops.core.registry import find_exact
+from ops.inprocess import run
 from tests.onnx_suite import assert_matches, is_random_dropout, node_cases, tensors_of
 
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from ops.summation import accurate_sum, sum_to_shape, wide_mean, wide_sum
+from ops.runtime.summation import accurate_sum, sum_to_shape, wide_mean, wide_sum
 
 SHAPES = [(5000,), (3, 2500), (2500, 3), (70, 130), (5, 1, 67, 9), (4100, 2, 1), (2, 3, 1100)]
 

@@ -8,18 +8,18 @@ from typing import Annotated, Any, NamedTuple, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from app.engine.jobs import Job, Verb, model_job, op_job
 from app.envelope import MAX_NAMES, Name, validated
 from app.errors import HttpError
-from app.exchange import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
-from app.jobs import Job, Verb, model_job, op_job
+from app.http.endpoints import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import Body, Claim, parse_json
 from app.reply import SLICE, Reply
 from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, find_served
-from ops.budget import checkpoint
-from ops.errors import OpError, quoted
+from ops.core.errors import OpError, quoted
+from ops.core.schema import Op
 from ops.graph.model import Model
 from ops.graph.plan import Plan
-from ops.schema import Op
+from ops.runtime.budget import checkpoint
 from opserve.dtypes import PROTOCOL_NAMES, Array
 from opserve.packing import Chunks, Gap, json_form, raw_bytes
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 import opserve
 from app.routes.health import readiness
 from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, all_served, find_served
+from ops.core.schema import Port
 from ops.graph.model import Model
-from ops.schema import Port
 from opserve.dtypes import FLOAT32, FLOATS, PROTOCOL_NAMES
 
 router = APIRouter(prefix="/v2", tags=["inference protocol"])

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from app.exchange import Catalogue
-from ops.errors import NotFoundError, quoted, suggestion
+from app.http.endpoints import Catalogue
+from ops.core.errors import NotFoundError, quoted, suggestion
+from ops.core.registry import all_ops, find
+from ops.core.schema import Op
 from ops.graph.model import Model
-from ops.registry import all_ops, find
-from ops.schema import Op
 
 GRADIENT_MODEL = ".gradient"
 GRADIENT_TENSOR = "_grad"

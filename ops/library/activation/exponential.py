@@ -6,7 +6,7 @@ from ops import GO, Array, I, Node, Spec, pointwise, require
 from ops.library.activation.leaky import require_signs_kept
 from ops.library.math import elementary
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import filled, patch, scaled, select
+from ops.runtime.vector import filled, patch, scaled, select
 
 # The values for which Selu keeps a mean of 0 and a variance of 1.
 SELU_ALPHA = 1.6732632423543772

@@ -8,7 +8,7 @@ import numpy as np
 from ops import GO, Array, I, Node, O, pointwise
 from ops.library.activation.logistic import SATURATION, capped_exp
 from ops.library.math import coefficients
-from ops.vector import filled, flip_sign, patch, polynomial, rational, scaled
+from ops.runtime.vector import filled, flip_sign, patch, polynomial, rational, scaled
 
 # Gelu's tanh form is x · sigmoid(t), with t = _LINEAR · x + _CUBIC · x³.
 _LINEAR = math.sqrt(8 / math.pi)

@@ -7,7 +7,7 @@ import numpy as np
 from ops import GO, Array, I, Node, Sample, Spec, pointwise, require
 from ops.library.activation.rectifier import exceeds
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import filled, keep, patch, scaled, select
+from ops.runtime.vector import filled, keep, patch, scaled, select
 from opserve.dtypes import FLOATS, NUMBERS
 
 _PAST_THE_KINKS = (-4.0, 4.0)

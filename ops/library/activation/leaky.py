@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, I, Ints, Node, Sample, Shape, Spec, Tensor, op, pointwise, require
+from ops.core.spec import require_broadcasts_to, require_shape
 from ops.library.activation.rectifier import relu
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.spec import require_broadcasts_to, require_shape
-from ops.summation import sum_to_shape
-from ops.vector import blockwise, keep, scaled, select, unstretched
+from ops.runtime.summation import sum_to_shape
+from ops.runtime.vector import blockwise, keep, scaled, select, unstretched
 from opserve.dtypes import ALL, FLOATS, WIDE_INTEGERS
 
 _FEATURE_MAPS = (8, 64, 48, 48)

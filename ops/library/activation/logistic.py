@@ -6,7 +6,7 @@ from ops import GO, Array, I, Node, pointwise
 from ops.library.math import elementary
 from ops.library.math.hyperbolic import tanh_bp
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import filled
+from ops.runtime.vector import filled
 
 # Past this, 1 + eˣ rounds to eˣ even in float64, and the square of eˣ still fits float32.
 SATURATION = 42

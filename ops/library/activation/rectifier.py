@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from ops import GO, Array, I, Node, O, Sample, Shape, Spec, op, pointwise, require
+from ops.core.spec import require_shape
 from ops.library.math.libnd4j import backprop
-from ops.sampling import LARGE_SHAPE
-from ops.spec import require_shape
-from ops.vector import blockwise, filled, keep
+from ops.runtime.vector import blockwise, filled, keep
+from ops.testing.sampling import LARGE_SHAPE
 from opserve.dtypes import ALL, FLOATS, NUMBERS
 
 

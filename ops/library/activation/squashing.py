@@ -6,7 +6,7 @@ from ops import GO, Array, I, Node, pointwise
 from ops.library.activation.rectifier import relu, relu_gradient
 from ops.library.math.hyperbolic import tanh, tanh_bp
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import filled, flip_sign, patch, polynomial
+from ops.runtime.vector import filled, flip_sign, patch, polynomial
 
 _RATIONAL_LIMIT = 1.7159
 # The coefficients of |u| + u² + 1.41645 u⁴, where u = 2x/3, as a polynomial in |x|.

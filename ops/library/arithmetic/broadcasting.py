@@ -3,9 +3,9 @@
 import math
 
 from ops import Array, Draw, Forward, Ints, Node, Sample, Shape, Spec, op, require
-from ops.gradient import Expression
-from ops.spec import broadcast_shape, require_broadcasts_to
-from ops.summation import sum_to_shape
+from ops.core.gradient import Expression
+from ops.core.spec import broadcast_shape, require_broadcasts_to
+from ops.runtime.summation import sum_to_shape
 
 
 def broadcast_size(*tensors: Spec | None) -> int:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, checkpoint, op
+from ops.core.spec import broadcast_shape, require_shape
 from ops.library.arithmetic.basic import negated_ratio
 from ops.library.arithmetic.variadic import extreme_gradient, tie_share_gradient, work_per_operand
-from ops.spec import broadcast_shape, require_shape
-from ops.summation import sum_to_shape
+from ops.runtime.summation import sum_to_shape
 
 _LARGE = (1024, 1024)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Spec, pointwise, require
 from ops.library.arithmetic.broadcasting import broadcast_size
-from ops.vector import uniform
+from ops.runtime.vector import uniform
 from opserve.dtypes import FLOAT64, FLOATS, INDICES, INT64, NUMBERS
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Forward, Gradients, I, Node, O, Sample, Spec, pointwise
-from ops.call import WORK_PER_ELEMENT
+from ops.core.call import WORK_PER_ELEMENT
 from ops.library.arithmetic.broadcasting import broadcast_size
-from ops.vector import keep, uniform
+from ops.runtime.vector import keep, uniform
 from opserve.dtypes import FLOAT32, FLOAT64, NUMBERS
 
 # More terms than this are added in float64.

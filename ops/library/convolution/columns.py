@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ops import Array, Shape, checkpoint
-from ops.blocks import cuts
 from ops.library.convolution.window import Axes, Axis, Index, allocate, overlap, window_counts, window_view
 from ops.library.linalg.multiplying import multiply_into
-from ops.sharing import divide
+from ops.runtime.blocks import cuts
+from ops.runtime.parallel import divide
 from opserve.dtypes import FLOAT64
 
 _PIECE = 1 << 19

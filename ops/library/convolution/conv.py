@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import require_shape
 from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution
 from ops.library.convolution.window import (
@@ -17,8 +18,7 @@ from ops.library.convolution.window import (
     slide,
     spatial_sizes,
 )
-from ops.spec import require_shape
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 
 _DOC = f"""{WINDOW_DOC}
 X: The images, as (batch, channels, *spatial).

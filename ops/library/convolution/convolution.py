@@ -8,7 +8,7 @@ import numpy as np
 from ops import Array, Shape
 from ops.library.convolution import columns, depthwise, winograd
 from ops.library.convolution.window import Axes, window_counts
-from ops.sharing import most_threads, threads_for
+from ops.runtime.parallel import most_threads, threads_for
 
 
 class Convolution(NamedTuple):

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from ops import Array, Shape, checkpoint
-from ops.blocks import cuts
 from ops.library.convolution.columns import piece_size
 from ops.library.convolution.window import Axes, overlap, window_view
-from ops.sharing import for_each
+from ops.runtime.blocks import cuts
+from ops.runtime.parallel import for_each
 
 SLOWDOWN = 16
 """How much longer a flop takes here than in a matrix product."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
-from ops.call import WORK_PER_CALL, WORK_PER_ELEMENT
+from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
+from ops.core.spec import require_shape
 from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
@@ -20,9 +21,8 @@ from ops.library.convolution.window import (
     spatial_sizes,
     window_counts,
 )
-from ops.sharing import for_each, threads_for
-from ops.spec import require_shape
-from ops.summation import wide_mean
+from ops.runtime.parallel import for_each, threads_for
+from ops.runtime.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
 
 _DOC = f"""{WINDOW_DOC}

@@ -8,7 +8,7 @@ import numpy as np
 
 from ops import Array, DType, checkpoint
 from ops.library.convolution.window import Axes, Axis, allocate, memory_order
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 from opserve.dtypes import FLOAT64, FLOATS, INT64
 
 _PIECE = 1 << 19

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops.core.spec import checked_axes, require_shape
 from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along
-from ops.spec import checked_axes, require_shape
 from opserve.dtypes import ALL, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 
 Transformation = Literal[

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops import Array, Shape, blas, checkpoint
-from ops.blocks import cuts
+from ops import Array, Shape, checkpoint
 from ops.library.convolution.window import Axes, Index, window_counts
 from ops.library.reduction.stretching import stretch
-from ops.sharing import divide, even_slices, for_each, threads_for
+from ops.runtime import blas
+from ops.runtime.blocks import cuts
+from ops.runtime.parallel import divide, even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
 # For each side of a block, with infinity as the last point. Thirds round half as coarsely as the usual 0, ±1 and ±2.

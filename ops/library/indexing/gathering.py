@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op
+from ops.core.spec import require_shape
 from ops.library.indexing.combining import LANES, combine_into
 from ops.library.indexing.places import (
     Places,
@@ -22,7 +23,6 @@ from ops.library.indexing.places import (
     tuples_shape,
 )
 from ops.library.shape.arguments import checked_sizes
-from ops.spec import require_shape
 from opserve.dtypes import ALL
 
 PickedShape = Callable[..., Shape]

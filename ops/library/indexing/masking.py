@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops.core.spec import checked_axis, require_shape, spec_of
 from ops.library.indexing.gathering import gather
 from ops.library.shape.arguments import checked_sizes, require_single, with_size
-from ops.spec import checked_axis, require_shape, spec_of
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 from opserve.dtypes import ALL, BOOL, FLOAT64, FLOATS, INT64, NUMBERS
 
 

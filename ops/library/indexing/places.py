@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ops import Array, Shape, Spec, checkpoint, require
+from ops.core.spec import checked_axis
 from ops.library.shape.arguments import with_size
-from ops.spec import checked_axis
 
 # Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
 _BATCH = 65_536

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op, require
-from ops.gradient import Expression
+from ops.core.gradient import Expression
+from ops.core.spec import require_shape
 from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others
 from ops.library.indexing.gathering import element_samples, index_tuples
 from ops.library.indexing.places import (
@@ -19,7 +20,6 @@ from ops.library.indexing.places import (
     tuple_places,
     tuples_shape,
 )
-from ops.spec import require_shape
 from opserve.dtypes import ALL, BOOL
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]

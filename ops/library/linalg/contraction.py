@@ -10,7 +10,7 @@ import numpy as np
 
 from ops import Array, DType, Shape, checkpoint
 from ops.library.linalg.multiplying import multiply, product_work
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 
 # With more operands than this left, only the partners of the first are weighed, which keeps planning quick.
 _FULL_SEARCH = 8

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.reduction.stretching import stretch
-from ops.spec import checked_axis, require_broadcasts_to, require_shape
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, checkpoint, op, require
+from ops.core.spec import require_shape
 from ops.library.reduction.products import reduce_prod_gradient
-from ops.spec import require_shape
 from opserve.dtypes import FLOAT64
 
 # Bounds the time between two checkpoints when there are many small matrices.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import require_shape
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
 from ops.library.linalg.equation import Equation, read_equation
-from ops.spec import require_shape
 from opserve.dtypes import NUMBERS
 
 # Longer equations are mostly spaces, and are not worth keeping.

@@ -5,8 +5,8 @@ import math
 from typing import NamedTuple
 
 from ops import GO, Array, Draw, DType, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
-from ops.spec import broadcast_shape, require_shape
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from ops import Array, DType, Shape, Spec, blas
-from ops.sharing import even_slices, for_each, threads_for
+from ops import Array, DType, Shape, Spec
+from ops.runtime import blas
+from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT64, FLOATS
 
 _WORK_PER_MATRIX = 16_384

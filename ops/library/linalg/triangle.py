@@ -3,7 +3,7 @@
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op, require
-from ops.vector import keep
+from ops.runtime.vector import keep
 from opserve.dtypes import ALL
 
 

@@ -1,7 +1,7 @@
 """The choice between two tensors."""
 
 from ops import GO, Array, I, Node, Sample, pointwise
-from ops.vector import keep, select
+from ops.runtime.vector import keep, select
 from opserve.dtypes import ALL
 
 

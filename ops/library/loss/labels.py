@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, require
-from ops.spec import require_shape
-from ops.summation import wide_mean, wide_sum
+from ops.core.spec import require_shape
+from ops.runtime.summation import wide_mean, wide_sum
 
 Reduction = Literal["none", "sum", "mean"]
 

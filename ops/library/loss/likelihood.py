@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op
+from ops.core.spec import require_shape
 from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
 from ops.library.reduction.exponentials import log_partition, softmax_over
 from ops.library.reduction.stretching import stretch
-from ops.spec import require_shape
-from ops.summation import wide_sum
+from ops.runtime.summation import wide_sum
 
 _LIKELIHOOD = ("input", "target", "weight")
 _ENTROPY = ("scores", "labels", "weights")

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Spec, pointwise, require
-from ops.sampling import LARGE_SHAPE
-from ops.vector import keep, uniform
+from ops.runtime.vector import keep, uniform
+from ops.testing.sampling import LARGE_SHAPE
 from opserve.dtypes import NUMBERS
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.introspect import opt_func_info
 
 from ops.library.math import coefficients
-from ops.vector import filled, flip_sign, patch, polynomial, rational
+from ops.runtime.vector import filled, flip_sign, patch, polynomial, rational
 from opserve.dtypes import FLOAT32, Array
 
 Function = Callable[[Array, Array], None]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import GO, Array, I, Node, pointwise
 from ops.library.math import coefficients
-from ops.vector import patch, polynomial
+from ops.runtime.vector import patch, polynomial
 from opserve.dtypes import FLOAT64
 
 

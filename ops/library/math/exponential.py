@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import GO, Array, I, Node, O, Spec, pointwise, require
 from ops.library.math import elementary
-from ops.vector import keep
+from ops.runtime.vector import keep
 
 
 @pointwise(

@@ -5,7 +5,7 @@ import numpy as np
 from ops import GO, Array, I, Node, pointwise
 from ops.library.math import elementary
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.vector import patch
+from ops.runtime.vector import patch
 
 
 @pointwise("Sinh(input) -> output", onnx=True, gradient=Node("SinhGradient", GO(0), I(0)), example=[0.5, -2.0])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Unpack
 
-from ops.declare import Kernel, PointwiseOptions, pointwise
+from ops.core.declare import Kernel, PointwiseOptions, pointwise
 from opserve.dtypes import ALL, FLOATS
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ops import GO, STEP, Array, I, Node, Sample, pointwise
-from ops.vector import flip_sign, keep, scaled
+from ops.runtime.vector import flip_sign, keep, scaled
 from opserve.dtypes import FLOATS, NUMBERS, SIGNED
 
 

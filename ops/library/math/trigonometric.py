@@ -4,7 +4,7 @@ import numpy as np
 
 from ops import GO, Array, I, Node, pointwise
 from ops.library.math import elementary
-from ops.vector import patch
+from ops.runtime.vector import patch
 
 _INSIDE_UNIT = (-0.9, 0.9)
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import require_shape
 from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, plane_sums
-from ops.spec import require_shape
-from ops.summation import Axes, kept_shape
+from ops.runtime.summation import Axes, kept_shape
 from opserve.dtypes import FLOAT64, FLOATS
 
 _COMMON: dict[str, Any] = {

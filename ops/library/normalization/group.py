@@ -3,10 +3,10 @@
 from typing import Any
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, op, require
+from ops.core.spec import require_shape
 from ops.library.normalization.layer import StashType
 from ops.library.normalization.moments import input_gradient, moments_of, normalized, plane_sums
-from ops.spec import require_shape
-from ops.summation import Axes
+from ops.runtime.summation import Axes
 
 _COSTS: dict[str, Any] = {
     "flops": 8,

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, checkpoint, op, require
+from ops.core.spec import require_shape
 from ops.library.reduction.widening import within_range
-from ops.spec import require_shape
 
 
 def _shape(x: Spec, dy: Spec | None = None, *, size: int) -> Shape:

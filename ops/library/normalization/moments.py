@@ -8,7 +8,7 @@ import numpy as np
 from ops import Array, Shape, checkpoint
 from ops.library.reduction.norms import is_safe, rescaled
 from ops.library.reduction.stretching import piece_of, pieces, stretch
-from ops.summation import Axes, broadcast_axes, sum_to_shape, term_count, wide_mean, wide_sum
+from ops.runtime.summation import Axes, broadcast_axes, sum_to_shape, term_count, wide_mean, wide_sum
 
 _ROWS_AT_ONCE = 128
 

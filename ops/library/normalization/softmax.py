@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ops import GO, STEP, Array, Draw, Forward, Node, O, Sample, Shape, Spec, op
+from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.exponentials import log_partition, softmax_over
 from ops.library.reduction.stretching import by_lines, stretch
-from ops.spec import checked_axis, require_shape
-from ops.summation import Axes, accurate_sum, wide_sum
+from ops.runtime.summation import Axes, accurate_sum, wide_sum
 from opserve.dtypes import ALL
 
 # Past this probability, a difference from 1 has lost digits that the other probabilities still hold.

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op
+from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.norms import measure
 from ops.library.reduction.stretching import stretch
-from ops.spec import checked_axis, require_shape
-from ops.summation import wide_sum
+from ops.runtime.summation import wide_sum
 
 
 def _shape(x: Spec, dy: Spec | None = None, *, axis: int) -> Shape:

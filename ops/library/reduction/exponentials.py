@@ -7,7 +7,7 @@ import numpy as np
 from ops import Array
 from ops.library.reduction.extremes import extreme
 from ops.library.reduction.stretching import by_lines, stretch
-from ops.summation import Axes, wide_sum
+from ops.runtime.summation import Axes, wide_sum
 
 # Within this distance of 0, float32 holds any exponential and any sum of them at full precision.
 _TAME = 60.0

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, op, require
-from ops.library.reduction.declaring import reduced_shape, reduction, reduction_gradient
-from ops.spec import checked_axis
-from ops.summation import Axes, kept_shape
-from ops.vector import keep
+from ops.core.spec import checked_axis
+from ops.library.reduction.signature import reduced_shape, reduction, reduction_gradient
+from ops.runtime.summation import Axes, kept_shape
+from ops.runtime.vector import keep
 from opserve.dtypes import ALL, BOOL, FLOATS, NUMBERS
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ops import Array
-from ops.summation import Axes, wide_sum
+from ops.runtime.summation import Axes, wide_sum
 from opserve.dtypes import FLOAT32, FLOAT64
 
 # A sum of squares between the reciprocal of this and itself has lost nothing to the ends of the dtype's range.

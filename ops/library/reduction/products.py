@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ops import Array
-from ops.library.reduction.declaring import reduction, reduction_gradient
-from ops.summation import Axes, kept_shape, term_count
+from ops.library.reduction.signature import reduction, reduction_gradient
+from ops.runtime.summation import Axes, kept_shape, term_count
 
 Multiply = Callable[..., Array]
 

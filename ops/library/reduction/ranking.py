@@ -3,7 +3,7 @@
 import numpy as np
 
 from ops import GO, Array, Draw, Ints, Node, O, Sample, Shape, Spec, op, require
-from ops.spec import checked_axis, require_shape
+from ops.core.spec import checked_axis, require_shape
 from opserve.dtypes import NUMBERS
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, DType, Forward, I, Node, Sample, Shape, Spec, op, require
-from ops.library.reduction.declaring import SUMMABLE
+from ops.core.spec import checked_axis, require_shape
+from ops.library.reduction.signature import SUMMABLE
 from ops.library.reduction.stretching import pieces
 from ops.library.reduction.widening import within_range
-from ops.spec import checked_axis, require_shape
 from opserve.dtypes import FLOAT32, FLOAT64
 
 _LARGE = 16_384

@@ -3,11 +3,11 @@
 import numpy as np
 
 from ops import Array, Shape
-from ops.library.reduction.declaring import reduction, reduction_gradient
 from ops.library.reduction.exponentials import log_sum_exp, softmax_over
 from ops.library.reduction.norms import measure, rescaled
+from ops.library.reduction.signature import reduction, reduction_gradient
 from ops.library.reduction.stretching import stretch
-from ops.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
+from ops.runtime.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
 from opserve.dtypes import FLOATS, UNSIGNED
 
 

@@ -1,7 +1,7 @@
 """Shapes, axes and counts that arrive as tensors or attributes."""
 
 from ops import Array, Ints, Node, Shape, Tensor, require
-from ops.gradient import Expression
+from ops.core.gradient import Expression
 
 LARGE_IMAGES = (8, 32, 64, 64)
 LARGE_TOKENS = (8, 128, 1024)

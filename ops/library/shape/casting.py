@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, DType, Sample, op, pointwise
-from ops.halves import conversion_scratch, convert_into, converted
 from ops.library.shape.arguments import LARGE_TOKENS
+from ops.runtime.halves import conversion_scratch, convert_into, converted
 from opserve.dtypes import ALL, BFLOAT16, FLOAT64, NAMES, UNSIGNED
 
 RoundMode = Literal["up", "down", "nearest"]

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import checked_axes
 from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single, reshaped
-from ops.spec import checked_axes
-from ops.summation import accurate_sum
+from ops.runtime.summation import accurate_sum
 from opserve.dtypes import ALL, FLOAT64
 
 Extension = Literal["reflect", "edge", "wrap"]

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.spec import broadcast_shape
 from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
-from ops.spec import broadcast_shape
-from ops.summation import sum_to_shape
+from ops.runtime.summation import sum_to_shape
 from opserve.dtypes import ALL
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Sample, Shape, Tensor, op, pointwise, require
+from ops.core.spec import checked_axes
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, listed, reshaped
-from ops.spec import checked_axes
 from opserve.dtypes import ALL
 
 VIEW: dict[str, Any] = {"types": {"T": ALL}, "onnx": True, "view": True}

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.call import MAX_OUTPUTS
+from ops.core.call import MAX_OUTPUTS
+from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size
 from ops.library.shape.reshaping import VIEW
-from ops.spec import checked_axes, checked_axis, require_shape
 from opserve.dtypes import ALL
 
 _BOUNDS = ["starts", "ends", "axes", "steps"]

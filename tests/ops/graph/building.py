@@ -7,17 +7,17 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from ops.budget import Budget
 from ops.graph.graph import NamedNode, Origin, build_graph
-from ops.graph.onnx import graph_of_model
 from ops.graph.plan import ALL_OPTIMISATIONS, make_plan
 from ops.graph.program import Optimisations
-from ops.graph.question import Question
 from ops.graph.trace import Trace
-from ops.local import Function
+from ops.graph.wanted import Wanted
+from ops.inprocess import Function
+from ops.onnx.loading import graph_of_model
+from ops.runtime.budget import Budget
 
 UNOPTIMISED = Optimisations(fold=False, fuse=False, reuse=False)
-VALUE, GRADIENT = Question(), Question(differentiate=True)
+VALUE, GRADIENT = Wanted(), Wanted(differentiate=True)
 
 
 def graph(inputs, nodes, outputs):
@@ -29,8 +29,8 @@ def graph(inputs, nodes, outputs):
     return build_graph(inputs.split(), named, outputs.split())
 
 
-def plan_of(graph, inputs, question=VALUE, seeds=None, optimisations=ALL_OPTIMISATIONS):
-    return make_plan(graph, Trace(graph, Budget()), question, inputs, seeds or {}, optimisations)
+def plan_of(graph, inputs, wanted=VALUE, seeds=None, optimisations=ALL_OPTIMISATIONS):
+    return make_plan(graph, Trace(graph, Budget()), wanted, inputs, seeds or {}, optimisations)
 
 
 def node(op, inputs, outputs, **attrs):

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ops import GO, I, Node, O, OpError, Spec
-from ops.budget import Budget
-from ops.errors import KernelError, LimitError
+from ops.core.errors import KernelError, LimitError
+from ops.core.registry import find
 from ops.graph.graph import graph_of_op
-from ops.graph.question import Question
-from ops.local import Function
-from ops.registry import find
+from ops.graph.wanted import Wanted
+from ops.inprocess import Function
+from ops.runtime.budget import Budget
 from tests.ops.graph.building import GRADIENT, graph, normal, plan_of
 
 X = np.array([0.5, -1.0, 2.0])
@@ -202,7 +202,7 @@ def test_what_is_computed_to_find_a_shape_is_held_to_the_limits():
 
 def test_inner_values_can_be_asked_for_and_differentiated_by():
     chain = graph("x", [("Sinh", "x", "h"), ("Cos", "h", "y")], "y")
-    plan = plan_of(chain, {"x": X}, Question(("y", "h"), True, ("h", "x")), {"y": X})
+    plan = plan_of(chain, {"x": X}, Wanted(("y", "h"), True, ("h", "x")), {"y": X})
     by_h = -X * np.sin(np.sinh(X))
     np.testing.assert_allclose(plan.run([X, X]), [np.cos(np.sinh(X)), np.sinh(X), by_h, by_h * np.cosh(X)])
 

@@ -11,8 +11,8 @@ from onnx import AttributeProto, TensorProto, helper
 from ops import OpError
 from ops.graph.graph import Declared
 from ops.graph.model import ModelError
-from ops.graph.onnx import load_model, load_models
-from ops.local import Function
+from ops.inprocess import Function
+from ops.onnx.loading import load_model, load_models
 from tests.ops.graph.building import loaded, model, node, normal, value
 
 X = np.array([1, -2, 3], np.float32)

@@ -9,8 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from scipy.special import softmax
 
-from ops.graph.onnx_opsets import OLDEST_OPSET
-from ops.registry import all_ops
+from ops.core.registry import all_ops
+from ops.onnx.opsets import OLDEST_OPSET
 from tests.onnx_suite import assert_matches, node_cases, tensors_of
 from tests.ops.graph.building import by_onnxruntime, loaded, value
 

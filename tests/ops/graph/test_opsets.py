@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ops.graph.onnx_opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES
-from ops.registry import all_ops
+from ops.core.registry import all_ops
+from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES
 from tests.ops.graph.building import by_onnxruntime, loaded, model, node, normal, value
 
 X = normal(2, 4, 5, 6)

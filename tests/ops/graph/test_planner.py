@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ops import threads
-from ops.blocks import BLOCK, Chain, Link
-from ops.budget import AbandonedError, Budget, current_budget
-from ops.cache import BoundedCache
-from ops.errors import LimitError
+from ops.core.errors import LimitError
 from ops.graph import plan as planning
-from ops.local import Function
+from ops.inprocess import Function
+from ops.runtime import threads
+from ops.runtime.blocks import BLOCK, Chain, Link
+from ops.runtime.budget import AbandonedError, Budget, current_budget
+from ops.runtime.cache import BoundedCache
 from tests.ops.graph.building import GRADIENT, UNOPTIMISED, VALUE, graph, normal, plan_of
 
 CHAIN = [(op, "x", "x") for op in ("Sinh", "Cos", "Relu", "Log1p", "Tanh")]
@@ -105,14 +105,14 @@ NEEDED_BUFFERS = {
 }
 
 
-@pytest.mark.parametrize("question", [VALUE, GRADIENT], ids=["value", "gradient"])
+@pytest.mark.parametrize("wanted", [VALUE, GRADIENT], ids=["value", "gradient"])
 @pytest.mark.parametrize("source", [("Concat", "x", "h", {"axis": 0}), ("Identity", "x", "h")], ids=["own", "given"])
 @pytest.mark.parametrize("name", NEEDED_BUFFERS)
-def test_a_buffer_that_is_still_needed_is_not_overwritten(name, source, question):
+def test_a_buffer_that_is_still_needed_is_not_overwritten(name, source, wanted):
     nodes, outputs = NEEDED_BUFFERS[name]
     built, x = graph("x", [source, *nodes], outputs), normal(400, 400)
-    expected = [y.copy() for y in plan_of(built, {"x": x}, question, optimisations=UNOPTIMISED).run([x])]
-    plan = plan_of(built, {"x": x}, question)
+    expected = [y.copy() for y in plan_of(built, {"x": x}, wanted, optimisations=UNOPTIMISED).run([x])]
+    plan = plan_of(built, {"x": x}, wanted)
     for results in (plan.run([x]), plan.run([x.copy()], overwrite=True)):
         for result, wanted in zip(results, expected, strict=True):
             np.testing.assert_array_equal(result, wanted)
@@ -141,10 +141,10 @@ def small_view_of_a_large_value(index):
     ],
     ids=["chain", "layers", "views"],
 )
-@pytest.mark.parametrize("question", [VALUE, GRADIENT], ids=["value", "gradient"])
-def test_planned_memory_is_a_bound(nodes, outputs, question):
+@pytest.mark.parametrize("wanted", [VALUE, GRADIENT], ids=["value", "gradient"])
+def test_planned_memory_is_a_bound(nodes, outputs, wanted):
     x = normal(LARGE)
-    plan = plan_of(graph("x", nodes, outputs), {"x": x}, question)
+    plan = plan_of(graph("x", nodes, outputs), {"x": x}, wanted)
     assert traced(lambda: plan.run([x]))[1] <= plan.memory
 
 
@@ -210,7 +210,7 @@ def test_threads_give_the_same_result(shape, monkeypatch):
 
 FORKING = """
 import os, threading
-from ops.threads import share
+from ops.runtime.threads import share
 
 def meet():
     barrier = threading.Barrier(2, timeout=20)
@@ -253,7 +253,7 @@ def test_a_chain_stops_within_a_block_on_every_thread(budget, field, setting, er
 
 def test_planning_running_and_jacobians_all_stop(budget):
     cosine, inputs = graph("x", [("Cos", "x", "y")], "y"), {"x": normal(3)}
-    plans = [plan_of(cosine, inputs, question) for question in (VALUE, GRADIENT._replace(jacobian=True))]
+    plans = [plan_of(cosine, inputs, wanted) for wanted in (VALUE, GRADIENT._replace(jacobian=True))]
     budget.abandoned = True
     with pytest.raises(AbandonedError):
         plan_of(cosine, inputs)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ops import blocks
 from ops.graph.program import Optimisations
+from ops.runtime import blocks
 from tests.ops.graph.building import GRADIENT, UNOPTIMISED, VALUE, graph, normal, plan_of
 
 SIDE = 6
@@ -82,14 +82,14 @@ def short_blocks():
 @given(graphs(SMOOTH + KINKED), st.sampled_from([np.float16, np.float32, np.float64]), st.booleans())
 def test_optimisations_change_nothing(built, dtype, differentiate):
     inputs, seeds = inputs_and_seeds(built, dtype)
-    question, seeds = (GRADIENT, seeds) if differentiate else (VALUE, {})
+    wanted, seeds = (GRADIENT, seeds) if differentiate else (VALUE, {})
     feeds = [*inputs.values(), *seeds.values()]
     before = [x.copy() for x in feeds]
-    expected = [y.copy() for y in plan_of(built, inputs, question, seeds, UNOPTIMISED).run(feeds)]
+    expected = [y.copy() for y in plan_of(built, inputs, wanted, seeds, UNOPTIMISED).run(feeds)]
     # Reuse changes layouts, and so the order in which a sum adds.
     tolerance = 20 * np.finfo(dtype).eps
     for switches in itertools.product([False, True], repeat=3):
-        plan = plan_of(built, inputs, question, seeds, Optimisations(*switches))
+        plan = plan_of(built, inputs, wanted, seeds, Optimisations(*switches))
         for results in (plan.run([x.copy() for x in feeds], overwrite=True), plan.run(feeds)):
             for result, wanted in zip(results, expected, strict=True):
                 assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)

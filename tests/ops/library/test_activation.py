@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ops import OpError
-from ops.local import gradient, run
-from ops.registry import find_exact
+from ops.core.registry import find_exact
+from ops.inprocess import gradient, run
 
 INF, NAN = np.inf, np.nan
 DATA = Path(__file__).parents[2] / "data"

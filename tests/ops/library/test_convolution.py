@@ -5,11 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ops import Draw, OpError, Sample, blas
+from ops import Draw, OpError, Sample
+from ops.core.registry import find
+from ops.inprocess import bind, gradient, run
 from ops.library.convolution import columns, winograd
-from ops.local import bind, gradient, run
-from ops.registry import find
-from ops.sampling import sample_of
+from ops.runtime import blas
+from ops.testing.sampling import sample_of
 from opserve.dtypes import FLOAT32
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
 

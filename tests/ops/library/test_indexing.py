@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ops import OpError
-from ops.local import gradient, run
+from ops.inprocess import gradient, run
 
 REDUCTIONS = {
     "none": lambda group: group[-1],

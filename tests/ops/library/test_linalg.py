@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ops import OpError, Spec, blas
-from ops.call import Call
-from ops.local import gradient, run
-from ops.registry import find
-from ops.sample import Draw
-from ops.sampling import sample_of
+from ops import OpError, Spec
+from ops.core.call import Call
+from ops.core.registry import find
+from ops.core.sample import Draw
+from ops.inprocess import gradient, run
+from ops.runtime import blas
+from ops.testing.sampling import sample_of
 
 
 def call(name, *shapes, dtype="f4", output_count=None, **attrs):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ops import OpError
-from ops.local import gradient, run
+from ops.inprocess import gradient, run
 
 
 @pytest.mark.parametrize("name", ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])

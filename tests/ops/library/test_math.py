@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ops import OpError
-from ops.local import gradient, run
-from ops.registry import find
+from ops.core.registry import find
+from ops.inprocess import gradient, run
 
 INF, NAN = np.inf, np.nan
 each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from ops import Draw, OpError, Sample
+from ops.core.registry import find
+from ops.inprocess import gradient, run
 from ops.library.convolution import pooling
-from ops.local import gradient, run
-from ops.registry import find
-from ops.sampling import sample_of
+from ops.testing.sampling import sample_of
 from opserve.dtypes import FLOAT32
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
 

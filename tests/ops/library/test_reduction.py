@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ops import OpError
+from ops.inprocess import gradient, run
 from ops.library.reduction.stretching import stretch
-from ops.local import gradient, run
 
 INF, NAN = np.inf, np.nan
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ops import Draw, OpError, Sample
-from ops.local import gradient, run
+from ops.inprocess import gradient, run
 from opserve.dtypes import FLOAT32
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
 

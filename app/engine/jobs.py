@@ -1,0 +1,269 @@
+"""The three verbs on the three targets, free of any transport: an envelope becomes a job to plan and run."""
+
+import marshal
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from app import envelope
+from app.envelope import MAX_NAMES, validated
+from ops.core.errors import LimitError, OpError, Place, quoted, suggestion
+from ops.core.registry import find
+from ops.core.schema import Op, named_ports
+from ops.core.spec import Spec
+from ops.graph.graph import Graph, NamedNode, Origin, build_graph, graph_of_op
+from ops.graph.plan import Plan, get_plan, plan_key
+from ops.graph.trace import Given
+from ops.graph.wanted import Key, Wanted
+from ops.runtime.budget import Budget
+from ops.runtime.cache import BoundedCache
+from opserve.dtypes import BOOL, FLOAT64, Array
+from opserve.numbers import Numbers, WireError
+from opserve.wire import Base64, read_header, read_tensor
+
+Verb = Literal["run", "gradient", "plan"]
+VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
+
+_graphs: BoundedCache[Graph] = BoundedCache(32 << 20)
+_JUST_RUN = Wanted()
+_WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
+
+
+@dataclass(slots=True)
+class Job:
+    verb: Verb
+    graph: Graph
+    wanted: Wanted
+    inputs: dict[str, Given]
+    seeds: dict[Key, Given]
+    sent: list[Any]
+    """The inputs and then the output gradients, in their wire form."""
+    encoding: str | None
+    """What the caller asked for."""
+    positional: bool
+    """Whether the inputs came as a list."""
+    undecoded: dict[int, Place]
+    """The inputs whose long base64 is decoded only to run, so that a refusal does not wait for it."""
+
+    repeatable: bool = True
+    """False if the reply holds something that no other request will ask for."""
+
+    def feeds(self) -> list[Given]:
+        return [*self.inputs.values(), *self.seeds.values()]
+
+    def plan_key(self) -> Hashable:
+        return plan_key(self.graph, self.wanted, self.inputs, self.seeds)
+
+    def plan(self, budget: Budget) -> Plan:
+        return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget)
+
+    def run(self, plan: Plan) -> list[Array]:
+        """The outputs and then the gradients. The job owns its inputs, and may overwrite them."""
+        if self.verb == "plan":
+            return []
+        feeds = self.feeds()
+        for index, loc in self.undecoded.items():
+            feeds[index] = read_tensor(self.sent[index], loc)
+        return plan.run(feeds, overwrite=True)
+
+    def locate(self, error: OpError) -> None:
+        """Make the error point at an input the way that the caller wrote it: by position or by name."""
+        if len(error.loc) > 1 and error.loc[0] == "inputs":
+            names = self.graph.inputs
+            keys: Mapping[Any, Key] = names if self.positional else {value: name for name, value in names.items()}
+            error.loc = ("inputs", keys.get(error.loc[1], error.loc[1]), *error.loc[2:])
+
+
+def op_job(op: Op, verb: Verb, message: Any) -> Job:
+    fields = validated(envelope.OpCall if verb == "run" else envelope.OpGradient, message)
+    given, attrs, count = _collection(fields, "inputs"), fields.get("attrs"), fields.get("num_outputs")
+    if type(given) is list:
+        if len(given) > 1:
+            _refuse_flat_numbers(op, given)
+        keys: Sequence[Key | None] = [None if tensor is None else index for index, tensor in enumerate(given)]
+    else:
+        keys = _keys_by_position(op, given)
+        if None in keys:
+            _refuse_missing_names(op, keys)
+    present = tuple([key is not None for key in keys])
+    identity = (op, present, _fingerprint(attrs, ("attrs",)) if attrs else b"", count)
+    graph = _graphs.get(identity) or _remembered(
+        identity, len(identity[2]), lambda: graph_of_op(op, present, _with_tensors(op, attrs, ("attrs",)), count)
+    )
+    return _job(verb, graph, fields, given, {name: keys[index] for name, index in graph.inputs.items()})
+
+
+def graph_job(verb: Verb, message: Any, max_nodes: int) -> Job:
+    if type(message) is dict and type(nodes := message.get("nodes")) is list and len(nodes) > max_nodes:
+        detail = f"The graph has {len(nodes):,} nodes, past the limit of {max_nodes:,} (OPSERVE_MAX_NODES)."
+        raise LimitError("node_limit", detail, ("nodes",))
+    fields = validated(envelope.GraphCall if verb == "run" else envelope.GraphGradient, message)
+    given = _collection(fields, "inputs") or {}
+    if type(given) is list:
+        raise OpError("invalid_request", 'A graph\'s inputs are named: {"inputs": {"x": …}}.', ("inputs",))
+    names = [name for name, tensor in given.items() if tensor is not None]
+    identity = _fingerprint([names, fields["nodes"], fields["outputs"]], ("nodes",))
+    graph = _graphs.get(identity) or _remembered(
+        identity,
+        len(identity),
+        lambda: build_graph(names, [_named_node(*item) for item in enumerate(fields["nodes"])], fields["outputs"]),
+    )
+    return _job(verb, graph, fields, given, {name: name for name in names})
+
+
+def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
+    fields = validated(envelope.ModelCall if verb == "run" else envelope.ModelGradient, message)
+    given = _collection(fields, "inputs")
+    if type(given) is list and len(given) != len(graph.inputs):
+        names = ", ".join(map(quoted, graph.inputs))
+        detail = f"The model takes {len(graph.inputs)} input(s), {names}, but got {len(given)}."
+        raise OpError("arity", f"{detail} {_WRAP_HINT}" if _are_scalars(given) else detail, ("inputs",))
+    pairs = zip(graph.inputs, range(len(given)), strict=True) if type(given) is list else zip(given, given, strict=True)
+    keys = {name: key for name, key in pairs if given[key] is not None}
+    return _job(verb, graph, fields, given, keys)
+
+
+def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, Any]) -> Job:
+    read = _tensor_or_spec if verb == "plan" else read_tensor
+    inputs: dict[str, Given] = {}
+    sent: list[Any] = []
+    undecoded: dict[int, Place] = {}
+    for name, key in keys.items():
+        tensor, loc = given[key], ("inputs", key)
+        if (spec := _spec_of_long_base64(tensor, loc)) and name not in graph.deciding:
+            inputs[name], undecoded[len(sent)] = spec, loc
+        else:
+            inputs[name] = read(tensor, loc)
+        sent.append(tensor)
+    seeds: dict[Key, Given] = {}
+    outputs = None if graph.op is not None or fields.get("outputs") is None else tuple(fields["outputs"])
+    wanted = _JUST_RUN if outputs is None else Wanted(outputs)
+    if verb != "run":
+        upstream, wrt, jacobian = _collection(fields, "output_grads"), fields.get("wrt"), bool(fields.get("jacobian"))
+        for key, tensor in enumerate(upstream) if type(upstream) is list else upstream.items():
+            if tensor is not None:
+                seeds[key] = read(tensor, ("output_grads", key))
+                sent.append(tensor)
+        # A plan covers the backward pass too if it is asked with any of a gradient's fields.
+        gradients_only = bool(fields.get("gradients_only"))
+        if verb == "gradient" or seeds or jacobian or gradients_only or wrt is not None:
+            wanted = Wanted(outputs, True, None if wrt is None else tuple(wrt), jacobian, gradients_only)
+    return Job(verb, graph, wanted, inputs, seeds, sent, fields.get("encoding"), type(given) is list, undecoded)
+
+
+def _collection(fields: Any, field: str) -> Any:
+    """The tensors in `inputs` or `output_grads`, as a list or by name."""
+    tensors = fields.get(field)
+    if tensors is None:
+        return []
+    if type(tensors) is dict and type(tensors.get("dtype")) is str and "data" in tensors:
+        raise OpError("invalid_request", f"{field} holds several tensors: put this one in a list.", (field,))
+    if type(tensors) is not list and not (type(tensors) is dict and all(type(name) is str for name in tensors)):
+        raise OpError("invalid_request", f"{field} must be a list of tensors, or an object of them by name.", (field,))
+    if len(tensors) > MAX_NAMES:
+        detail = f"{field} may hold at most {MAX_NAMES:,} tensors. To send one list of numbers, wrap it: [[1, 2, 3]]."
+        raise OpError("arity", detail, (field,))
+    return tensors
+
+
+def _are_scalars(given: list[Any]) -> bool:
+    return bool(given) and all(type(item) in (int, float, bool, str) for item in given)
+
+
+def _refuse_flat_numbers(op: Op, given: list[Any]) -> None:
+    """The outer list is the list of arguments, which is easily taken for the tensor itself."""
+    if not _are_scalars(given):
+        return
+    if op.inputs and op.inputs[-1].variadic:
+        detail = f"Several bare numbers are ambiguous to {op.name}. {_WRAP_HINT} For scalars, give each a dtype."
+        raise OpError("ambiguous_inputs", detail, ("inputs",))
+    try:
+        op.check_arity([True] * len(given))
+    except OpError as error:
+        error.detail += f" {_WRAP_HINT}"
+        raise
+
+
+def _keys_by_position(op: Op, given: dict[str, Any]) -> list[Key | None]:
+    keys: list[Key | None] = [None] * sum(not port.optional for port in op.inputs)
+    for name, tensor in given.items():
+        position = op.input_position(name)
+        if position is None or position > len(given) + len(op.inputs) or (position < len(keys) and keys[position]):
+            names = [port.name + "_0" * port.variadic for port in op.inputs]
+            listed = ", ".join(names) + " and so on" * any(port.variadic for port in op.inputs) or "none"
+            detail = f"{op.name} has no input {quoted(name)}.{suggestion(name, names)} Its inputs are {listed}."
+            raise OpError("unknown_name", detail, ("inputs", name))
+        if tensor is not None:
+            keys += [None] * (position + 1 - len(keys))
+            keys[position] = name
+    return keys
+
+
+def _refuse_missing_names(op: Op, keys: Sequence[Key | None]) -> None:
+    """A caller who names the inputs is told the name of a missing one, and not its position."""
+    try:
+        op.check_arity([key is not None for key in keys])
+    except OpError as error:
+        if len(error.loc) == 2:
+            error.loc = ("inputs", named_ports(op.inputs, len(keys))[int(error.loc[1])][0])
+        raise
+
+
+def _spec_of_long_base64(tensor: Any, loc: Place) -> Spec | None:
+    """The tensor's dtype and shape, if its data is base64 that was left in the body and has the length for them."""
+    if type(tensor) is not dict or type(data := tensor.get("data")) is not Base64:
+        return None
+    dtype, shape = read_header(tensor, loc)
+    if dtype is None or shape is None:
+        return None
+    spec = Spec(dtype, shape)
+    return spec if len(data.text) == (spec.nbytes + 2) // 3 * 4 else None
+
+
+def _tensor_or_spec(tensor: Any, loc: Place) -> Given:
+    if type(tensor) is not dict or tensor.get("data") is not None:
+        return read_tensor(tensor, loc)
+    dtype, shape = read_header(tensor, loc)
+    if dtype is None or shape is None:
+        raise WireError("missing_field", "A tensor without data needs a dtype and a shape.", loc)
+    return Spec(dtype, shape)
+
+
+def _with_tensors(op: Op, attrs: dict[str, Any] | None, loc: Place) -> dict[str, Any]:
+    """The attributes, with those that are tensors read into arrays of their own."""
+    attrs = dict(attrs or {})
+    for name, value in attrs.items():
+        if value is not None and name in op.attrs and op.attrs[name].kind == "tensor":
+            tensor = read_tensor(value, (*loc, name))
+            attrs[name] = (
+                tensor.typed(BOOL if tensor.boolean else FLOAT64) if isinstance(tensor, Numbers) else tensor.copy()
+            )
+    return attrs
+
+
+def _named_node(index: int, node: envelope.Node) -> NamedNode:
+    loc, attrs = ("nodes", index), node.get("attrs") or {}
+    name = f" {quoted(node['name'])}" if node.get("name") else ""
+    origin = Origin(f"Node {index}{name} ({node['op'][:80]})", loc)
+    if attrs:
+        try:
+            op = find(node["op"])
+        except OpError as error:
+            raise origin.blame(OpError(error.code, error.detail, ("op",))) from None
+        attrs = _with_tensors(op, attrs, (*loc, "attrs"))
+    return NamedNode(node["op"], node.get("inputs") or (), node["outputs"], attrs, origin)
+
+
+def _fingerprint(description: Any, loc: Place) -> bytes:
+    """Equal bytes for equal descriptions. Unlike `==`, it tells 0.0 from -0.0 and 1 from true."""
+    try:
+        return marshal.dumps(description, 2)
+    except ValueError:
+        raise OpError("invalid_attribute", "An attribute is of a type that no op takes.", loc) from None
+
+
+def _remembered(identity: Hashable, written_bytes: int, build: Callable[[], Graph]) -> Graph:
+    graph = build()
+    graph.written_bytes = 8 * written_bytes
+    _graphs.put(identity, graph, graph.written_bytes + 1024 * (2 + len(graph.nodes)) + 256 * len(graph.inputs))
+    return graph

@@ -1,0 +1,273 @@
+"""One checked call of an op: its output types, its cost, and the function that computes it."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
+from ops.core.schema import Op, Port, Rule, named_ports
+from ops.core.spec import Shape, Spec, Tensor, broadcast_shape
+from ops.runtime.halves import TABLE_SIZE, convert_into, converted, look_up
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
+
+# Work is counted in flops of a matrix product, the fastest thing a kernel does. These are the prices of the rest.
+WORK_PER_ELEMENT = 64
+WORK_PER_CALL = 250_000
+
+MAX_OUTPUTS = 10_000
+
+
+def float_holding(dtype: DType) -> DType:
+    """The float dtype that values of any dtype become."""
+    if dtype in FLOATS:
+        return dtype
+    return FLOAT32 if dtype.itemsize <= 2 else FLOAT64
+
+
+def input_ports(op: Op, count: int) -> tuple[Port, ...]:
+    """The ports, with a variadic one repeated to take `count` arguments."""
+    ports = op.inputs
+    return ports if count == len(ports) else ports + ports[-1:] * (count - len(ports))
+
+
+@functools.cache
+def _keywords(rule: Rule) -> frozenset[str] | None:
+    parameters = inspect.signature(rule).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+
+
+class Call:
+    """`inputs` holds a Spec for each argument, the array where it decides a shape, and None where it is skipped."""
+
+    def __init__(
+        self, op: Op, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], output_count: int | None = None
+    ) -> None:
+        self.op = op
+        self.inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
+        self.attrs = attrs
+        self.output_count = output_count
+        try:
+            bound = self._bind_types()
+            shapes = self._shapes()
+            if op.validate:
+                self._apply(op.validate)
+            self.output_count = len(shapes)
+            self.outputs = tuple(
+                Spec(bound.get(port.variable) or self._free_dtype(port.dtypes), shape)
+                for (_, port), shape in zip(named_ports(op.outputs, len(shapes)), shapes, strict=True)
+            )
+        except FAILURES as error:
+            raise op.explain(error)  # noqa: B904
+
+    def _named(self, rule: Rule) -> dict[str, Any]:
+        available = {**self.attrs, "output_count": self.output_count}
+        wanted = _keywords(rule)
+        return dict(self.attrs) if wanted is None else {name: available[name] for name in wanted - {"out"}}
+
+    def _apply(self, rule: Rule) -> Any:
+        return rule(*self.inputs, **self._named(rule))
+
+    def _bind_types(self) -> dict[str, DType]:
+        bound: dict[str, DType] = {}
+        binder: dict[str, str] = {}
+        for index, (name, port) in enumerate(named_ports(self.op.inputs, len(self.inputs))):
+            if (tensor := self.inputs[index]) is None:
+                continue
+            if tensor.dtype not in port.dtypes:
+                accepted = ", ".join(port.dtype_names)
+                detail = f"{self.op.name} takes {name} as {accepted}, but it is {tensor.dtype.name}."
+                raise OpError("unsupported_dtype", detail, ("inputs", index))
+            first = binder.setdefault(port.variable, name)
+            if bound.setdefault(port.variable, tensor.dtype) != tensor.dtype:
+                detail = (
+                    f"{self.op.name} needs {name} to have the dtype of {first}, {NAMES[bound[port.variable]]}, "
+                    f"but it has {NAMES[tensor.dtype]}."
+                )
+                raise OpError("dtype_mismatch", detail, ("inputs", index))
+        return bound
+
+    def _free_dtype(self, allowed: frozenset[DType]) -> DType:
+        dtype: DType
+        if len(allowed) == 1:
+            (dtype,) = allowed
+        elif self.op.dtype:
+            dtype = self._apply(self.op.dtype)
+        else:
+            dtype = float_holding(self._given()[0].dtype)
+        return dtype
+
+    def _given(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def _shapes(self) -> list[Shape]:
+        op, count = self.op, self.output_count
+        variadic = op.outputs[-1].variadic
+        fewest = sum(not port.optional for port in op.outputs)
+        most = MAX_OUTPUTS if variadic else len(op.outputs)
+        if count is not None and not fewest <= count <= most:
+            accepted = f"{fewest} to {most} outputs" if fewest < most else f"{most} output{'s' * (most > 1)}"
+            require(False, "num_outputs", f"gives {accepted}, but {count} are asked for.")
+        if count is None and not variadic:
+            count = self.output_count = fewest
+        if op.elementwise:
+            shapes = [self._common_shape()]
+        elif op.shape:
+            inferred = self._apply(op.shape)
+            shapes = inferred if isinstance(inferred, list) else [inferred]
+        else:
+            shapes = [self._given()[0].shape] * (count or 1)
+        if variadic:
+            fits = len(shapes) <= most and count in (None, len(shapes))
+            require(fits, "num_outputs", f"would give {len(shapes)} outputs here, not {count or f'at most {most}'}.")
+        return [self._representable(tuple(map(int, shape))) for shape in shapes[:count]]
+
+    def _common_shape(self) -> Shape:
+        named = zip(named_ports(self.op.inputs, len(self.inputs)), self.inputs, strict=True)
+        (first, shape), *others = [(name, tensor.shape) for (name, _), tensor in named if tensor is not None]
+        for name, other in others:
+            if self.op.broadcast:
+                shape = broadcast_shape(shape, other, name)
+            elif other != shape:
+                require(
+                    False, name, f"needs {name} to have the shape of {first}, {list(shape)}, but it has {list(other)}."
+                )
+        return shape
+
+    def _representable(self, shape: Shape) -> Shape:
+        if len(shape) > MAX_RANK:
+            detail = f"{self.op.name} would give a tensor of rank {len(shape)}, past the fixed limit of {MAX_RANK}."
+            raise LimitError("rank_limit", detail)
+        if math.prod(size or 1 for size in shape) >= 2**56:
+            detail = f"{self.op.name} would give the shape {list(shape)}, past any memory limit (OPSERVE_MAX_MEMORY)."
+            raise LimitError("memory_limit", detail)
+        return shape
+
+    def _measure(self, rule: Rule) -> int:
+        try:
+            return int(self._apply(rule))
+        except FAILURES as error:
+            raise self.op.explain(error)  # noqa: B904
+
+    @functools.cached_property
+    def read(self) -> list[Tensor]:
+        """The inputs whose data the kernel reads."""
+        ports = input_ports(self.op, len(self.inputs))
+        return [x for port, x in zip(ports, self.inputs, strict=True) if x is not None and not port.shape_only]
+
+    @functools.cached_property
+    def written(self) -> int:
+        """The number of elements in the outputs."""
+        return sum(spec.size for spec in self.outputs)
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """The number read and written."""
+        return self.written + sum(tensor.size for tensor in self.read)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        flops = self.op.flops
+        if callable(flops):
+            return self._measure(flops)
+        if flops is None:
+            flops = 0 if self.op.moves_data else 1
+        return flops * max(tensor.size for tensor in (*self.read, *self.outputs))
+
+    @functools.cached_property
+    def work(self) -> int:
+        beyond = self._measure(self.op.work) if self.op.work else self.flops
+        return beyond + WORK_PER_ELEMENT * self.elements + WORK_PER_CALL * len(self.outputs)
+
+    @functools.cached_property
+    def scratch(self) -> int:
+        """Bytes that a whole-array kernel holds at its peak, beyond its inputs and outputs."""
+        tensors = (*self.read, *self.outputs)
+        widening = 0 if self.op.moves_data else sum(4 * x.size for x in tensors if widened(x.dtype) != x.dtype)
+        if self.op.scratch:
+            return widening + self._measure(self.op.scratch) * (2 if widening else 1)
+        return 0 if self.op.view else widening + 2 * sum(x.size * widened(x.dtype).itemsize for x in tensors)
+
+    def _bound_kernel(self) -> Rule:
+        named = self._named(self.op.kernel)
+        return functools.partial(self.op.kernel, **named) if named else self.op.kernel
+
+    @functools.cached_property
+    def block_kernel(self) -> Rule:
+        """An elementwise kernel with its attributes bound, taking and filling blocks of the call's own dtypes."""
+        kernel = self._bound_kernel()
+        stored = [tensor.dtype for tensor in (*self._given(), *self.outputs)]
+        computed = stored if self.op.moves_data else [widened(dtype) for dtype in stored]
+        if self.op.as_float:
+            computed = [np.result_type(*map(float_holding, computed))] * len(stored)
+        if computed == stored:
+            return kernel
+
+        def converting(*blocks: Array | None, out: Array) -> None:
+            dtypes = iter(computed)
+            inputs = [None if block is None else converted(block, next(dtypes)) for block in blocks]
+            result = out if out.dtype == computed[-1] else np.empty(out.shape, computed[-1])
+            kernel(*inputs, out=result)
+            if result is not out:
+                convert_into(out, result)
+
+        # Only our own kernels are known to take any value and to give the same result each time.
+        unary = len(self.op.inputs) == 1 and stored == [stored[-1]] * 2 and stored[-1] in HALVES
+        if unary and self.written > 2 * TABLE_SIZE and self.op.kernel.__module__.startswith("ops.library."):
+            return functools.partial(look_up, converting)
+        return converting
+
+    def _empty_results(self, arrays: Sequence[Array | None]) -> list[Array]:
+        if check := self.op.when_empty:
+            try:
+                check(*arrays, **self._named(check))
+            except FAILURES as error:
+                raise self.op.explain(error)  # noqa: B904
+        return [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
+
+    @functools.cached_property
+    def array_kernel(self) -> Callable[[Sequence[Array | None]], list[Array]]:
+        """A whole-array kernel with its attributes bound, whose results are just what `outputs` promises."""
+        op, outputs, kernel = self.op, self.outputs, self._bound_kernel()
+        if not self.written:
+            return self._empty_results
+        widens = not op.moves_data and any(x.dtype in HALVES for x in self._given())
+        shares, count, first = op.view, len(outputs), outputs[0]
+
+        def run(arrays: Sequence[Array | None]) -> list[Array]:
+            if widens:
+                arrays = [None if x is None else converted(x, widened(x.dtype)) for x in arrays]
+            try:
+                returned = kernel(*arrays)
+            except FAILURES as error:
+                raise op.explain(error)  # noqa: B904
+            if count == 1 and type(returned) is np.ndarray and (returned.dtype, returned.shape) == first:
+                return [returned if shares else _apart(returned, arrays)]
+            returned = returned[:count] if isinstance(returned, list | tuple) else [returned]
+            if len(returned) < count:
+                raise KernelError("op_failed", f"{op.name} gave {len(returned)} outputs in place of {count}.")
+            results: list[Array] = []
+            for value, spec in zip(returned, outputs, strict=True):
+                if value is None:
+                    raise KernelError("op_failed", f"{op.name} returned None in place of an array.")
+                result = converted(np.asarray(value), spec.dtype)
+                if result.shape != spec.shape:
+                    detail = f"{op.name} gave the shape {list(result.shape)}, but its rule says {list(spec.shape)}."
+                    raise KernelError("op_failed", detail)
+                results.append(result if shares else _apart(result, (*arrays, *results[-8:])))
+            return results
+
+        return run
+
+
+def _apart(result: Array, others: Sequence[Array | None]) -> Array:
+    """The planner lets later nodes overwrite a result, so only a declared view may share memory."""
+    for other in others:
+        if other is not None and np.may_share_memory(result, other):
+            return result.copy(order="K")
+    return result

@@ -1,0 +1,173 @@
+"""The two decorators that turn a NumPy function into a registered op.
+
+A signature reads `Name(data, indices: Tind, axes?: int64, rest...) -> output`. A port's type is a variable or a
+dtype, and `T` if left out; `?` marks it optional and `...` variadic. The kernel's keyword-only parameters are the
+attributes. Lines of its docstring that read `name: text` document a port or an attribute.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from ops.core.attributes import Attribute
+from ops.core.gradient import GradientMaker
+from ops.core.registry import register
+from ops.core.sample import Draw, Sample
+from ops.core.schema import Interval, Op, Port, Rule
+from opserve.dtypes import BY_NAME, FLOATS, INDICES, DType
+
+Kernel = TypeVar("Kernel", bound=Rule)
+
+
+class Options(TypedDict, total=False):
+    """A rule takes the kernel's inputs, as Specs or (where they decide a shape) arrays, and any attributes it names.
+
+    A rule or a kernel may also name `output_count`, the number of outputs wanted. For variadic outputs the shape
+    rule gets None if the caller did not say.
+    """
+
+    types: Mapping[str, Collection[DType]]
+    """The dtypes of each type variable. `T` is the floats and `Tind` the index types unless given."""
+    doc: str
+    """In place of the kernel's docstring, for a second declaration over one kernel."""
+    family: str
+    aliases: Sequence[str]
+    onnx: bool
+    """Whether this is the ONNX op of the same name."""
+    dtype: Rule
+    """The dtype of the outputs whose type variable no input binds."""
+    validate: Rule
+    """Further checks of a call, made with `require`."""
+    flops: Rule | int
+    """A rule for the whole call, or a count for each element of the largest tensor."""
+    work: Rule
+    """Time beyond one pass over the tensors, in flops of a matrix product. It defaults to `flops`."""
+    inplace: Sequence[tuple[int, int]]
+    """Pairs of an input and the output that may take over its memory."""
+    gradient: GradientMaker
+    gradient_of: str
+    """The op whose gradient maker emits this one, which supplies the example and the samples."""
+    no_gradient: Collection[str]
+    """Inputs that may hold floats but have no gradient."""
+    params: Collection[str]
+    """Inputs that count as `params_bytes`."""
+    example: Sample | list[Any]
+    """A small call for the docs. A list stands for the only input."""
+    samples: Callable[[Draw], Sample]
+    """Draws a small valid call for the generic checks."""
+    large: Callable[[Draw], Sample]
+    """Draws a call of realistic size for the benchmark and the memory check."""
+    moves_data: bool
+    """The kernel does no arithmetic, so half precision reaches it unwidened."""
+
+
+class OpOptions(Options, total=False):
+    shape: Rule
+    """Checks the shapes and gives the output's, or a list with one for each output. By default the first input's."""
+    scratch: Rule
+    """Peak bytes of temporary arrays. By default twice the inputs and outputs."""
+    when_empty: Rule
+    """Checks the arrays of a call whose outputs are all empty, since that call never reaches the kernel."""
+    decides_shape: Collection[str]
+    """Inputs whose values the shape rule or the gradient maker needs."""
+    shape_only: Collection[str]
+    """Inputs of which the kernel reads only the shape and dtype."""
+    view: bool
+    """The result may share memory with an input. It implies `moves_data`."""
+
+
+class PointwiseOptions(Options, total=False):
+    broadcast: bool
+    """Inputs broadcast against each other. Otherwise their shapes must be equal."""
+    as_float: bool
+    """Inputs of any dtype reach the kernel as one float dtype that holds them all."""
+    one_pass: bool
+    """The kernel is right even when `out` is one of its inputs, which saves a copy in place."""
+    domain: Interval | Mapping[str, Interval]
+    """Where samples are drawn, for all inputs or by name."""
+
+
+def op(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kernel]:
+    """Declare an op whose kernel takes arrays, None for those left out, and returns an array or a list of them."""
+    return _declaration(signature, dict(options), elementwise=False)
+
+
+def pointwise(signature: str, **options: Unpack[PointwiseOptions]) -> Callable[[Kernel], Kernel]:
+    """Declare an elementwise op, whose kernel fills `out` from one block of each input.
+
+    The blocks have the shape of `out`, at least one axis and at least one element. They may be strided.
+    """
+    return _declaration(signature, dict(options), elementwise=True)
+
+
+_SIGNATURE = re.compile(r"([A-Za-z]\w*)\((.*)\)\s*->\s*(.+)", re.ASCII)
+_PORT = re.compile(r"\s*(\w+)(\?|\.\.\.)?(?:\s*:\s*(\w+))?\s*", re.ASCII)
+_NAMED_LINE = re.compile(r"^(\w+): (.+(?:\n +.+)*)\n?", re.MULTILINE)
+_DEFAULT_TYPES = {"T": FLOATS, "Tind": INDICES} | {name: frozenset({dtype}) for name, dtype in BY_NAME.items()}
+_PORT_FLAGS = {
+    "decides_shape": "decides_shape",
+    "shape_only": "shape_only",
+    "no_gradient": "no_gradient",
+    "params": "parameter",
+}
+_USUAL_DOCS = {
+    name: doc
+    for names, doc in {
+        "X x input data": "The input of the function.",
+        "Y y Z C output": "The value of the function.",
+        "A": "The first operand.",
+        "B": "The second operand.",
+        "dY dy dC dZ epsilon": "The gradient that arrives at the function's output.",
+        "dX dx": "The gradient with respect to the function's input.",
+        "dA": "The gradient with respect to A.",
+        "dB": "The gradient with respect to B.",
+    }.items()
+    for name in names.split()
+}
+
+
+def _declaration(signature: str, options: dict[str, Any], elementwise: bool) -> Callable[[Kernel], Kernel]:
+    if (match := _SIGNATURE.fullmatch(signature)) is None:
+        raise ValueError(f"The signature {signature!r} should read like 'Name(X, dY) -> dX'.")
+    name, inputs, outputs = match.groups()
+    types = _DEFAULT_TYPES | {key: frozenset(dtypes) for key, dtypes in options.pop("types", {}).items()}
+    flagged = {field: options.pop(option, ()) for option, field in _PORT_FLAGS.items()}
+    if options.get("view"):
+        options["moves_data"] = True
+
+    def declare(kernel: Kernel) -> Kernel:
+        text = inspect.cleandoc(options.pop("doc", None) or kernel.__doc__ or name)
+        summary, _, rest = text.partition("\n\n")
+        docs = {key: " ".join(doc.split()) for key, doc in _NAMED_LINE.findall(rest)}
+
+        def port(written: str, flags: Mapping[str, Collection[str]]) -> Port:
+            if (parts := _PORT.fullmatch(written)) is None or (parts[3] or "T") not in types:
+                raise ValueError(f"{name} has a port {written.strip()!r} that is malformed or of an undeclared type.")
+            key, mark, variable = parts[1], parts[2], parts[3] or "T"
+            doc = docs.get(key) or _USUAL_DOCS.get(key, "")
+            marks = {field: key in names for field, names in flags.items()}
+            return Port(key, doc, variable, types[variable], mark == "?", mark == "...", **marks)
+
+        attrs = {
+            key: Attribute.from_parameter(parameter, docs.get(key, ""))
+            for key, parameter in inspect.signature(kernel, eval_str=True).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY and key not in ("out", "output_count")
+        }
+        family = options.pop("family", None) or kernel.__module__.removeprefix("ops.library.").partition(".")[0]
+        register(
+            Op(
+                name=name,
+                family=family,
+                doc=f"{summary}\n\n{_NAMED_LINE.sub('', rest)}".strip(),
+                inputs=tuple(port(written, flagged) for written in inputs.split(",") if written.strip()),
+                outputs=tuple(port(written, {}) for written in outputs.split(",")),
+                attrs=attrs,
+                kernel=kernel,
+                elementwise=elementwise,
+                **options,
+            )
+        )
+        return kernel
+
+    return declare

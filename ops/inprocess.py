@@ -1,0 +1,95 @@
+"""The three verbs in process, on NumPy arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.core.errors import OpError
+from ops.core.registry import find
+from ops.core.spec import Tensor
+from ops.graph.graph import Graph, graph_of_op
+from ops.graph.plan import Plan, get_plan
+from ops.graph.wanted import Key, Wanted
+from ops.runtime.budget import Budget
+from opserve.dtypes import Array
+
+_VALUE = Wanted()
+
+
+class Result(NamedTuple):
+    outputs: dict[str, Array]
+    gradients: dict[str, Array]
+
+
+class Function:
+    """A graph, or one op with its attributes, ready to be called again and again."""
+
+    def __init__(self, graph: Graph, budget: Budget | None = None) -> None:
+        self.graph = graph
+        self._budget = budget or Budget()
+
+    def _named(self, inputs: Sequence[Any] | Mapping[str, Any]) -> Mapping[str, Any]:
+        # Asking whether a list is a Mapping would take a tenth of a small call.
+        if not isinstance(inputs, (list, tuple)) and isinstance(inputs, Mapping):
+            return inputs
+        names = self.graph.inputs
+        if len(inputs) != len(names):
+            inputs = [x for x in inputs if x is not None]
+            if len(inputs) != len(names):
+                raise OpError("arity", f"There are {len(inputs)} inputs for {len(names)} names.", ("inputs",))
+        return dict(zip(names, inputs))  # noqa: B905
+
+    def _checked_plan(self, wanted: Wanted, inputs: Mapping[str, Array], seeds: Mapping[Key, Array]) -> Plan:
+        plan = get_plan(self.graph, wanted, inputs, seeds, self._budget)
+        self._budget.check(plan.memory, plan.work)
+        return plan
+
+    def run(self, inputs: Sequence[Array | None] | Mapping[str, Array], overwrite: bool = False) -> dict[str, Array]:
+        """The outputs, which may be views of the inputs. `overwrite` gives up the inputs, which must not overlap."""
+        named = self._named(inputs)
+        plan = self._checked_plan(_VALUE, named, {})
+        return dict(zip(plan.outputs, plan.run([*named.values()], overwrite)))  # noqa: B905
+
+    def gradient(
+        self,
+        inputs: Sequence[Array | None] | Mapping[str, Array],
+        output_grads: Mapping[Any, Array] | None = None,
+        wrt: Sequence[Key] | None = None,
+        jacobian: bool = False,
+    ) -> Result:
+        wanted = Wanted(None, True, None if wrt is None else tuple(wrt), jacobian)
+        named, seeds = self._named(inputs), output_grads or {}
+        plan = self._checked_plan(wanted, named, seeds)
+        results = iter(plan.run([*named.values(), *seeds.values()]))
+        return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results)))  # noqa: B905
+
+    def plan(self, inputs: Sequence[Tensor | None] | Mapping[str, Tensor], differentiate: bool = False) -> Plan:
+        return get_plan(self.graph, Wanted(differentiate=differentiate), self._named(inputs), {}, self._budget)
+
+
+def bind(
+    name: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], output_count: int | None = None
+) -> Function:
+    """The op as a function of inputs like these."""
+    return Function(graph_of_op(find(name), [x is not None for x in inputs], attrs, output_count))
+
+
+def run(name: str, /, *inputs: Array | None, output_count: int | None = None, **attrs: Any) -> list[Array]:
+    """The outputs of one op."""
+    arrays = [None if x is None else np.asarray(x) for x in inputs]
+    return list(bind(name, arrays, attrs, output_count).run(arrays).values())
+
+
+def gradient(
+    name: str,
+    /,
+    *inputs: Array | None,
+    output_grads: Mapping[Any, Array] | None = None,
+    wrt: Sequence[Key] | None = None,
+    output_count: int | None = None,
+    **attrs: Any,
+) -> Result:
+    """The outputs of one op, and the gradients of its inputs."""
+    arrays = [None if x is None else np.asarray(x) for x in inputs]
+    return bind(name, arrays, attrs, output_count).gradient(arrays, output_grads, wrt)

@@ -1,0 +1,154 @@
+"""What the Reduce ops have in common: their ports, attributes, shapes and samples, and those of their gradients."""
+
+import functools
+from collections.abc import Callable, Collection
+
+from ops import GO, Array, Draw, DType, Forward, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops.core.declare import Kernel
+from ops.core.schema import Interval
+from ops.core.spec import checked_axes, require_shape
+from ops.runtime.summation import Axes, kept_shape
+from opserve.dtypes import FLOATS, WIDE_INTEGERS
+
+SUMMABLE = FLOATS | WIDE_INTEGERS
+
+Reducer = Callable[[Array, Axes], Array]
+
+_FORWARD_DOCS = """
+
+data: The tensor to reduce.
+axes: The axes to reduce. If there are none, `noop_with_empty_axes` decides.
+reduced: One value for each position along the other axes.
+keepdims: Whether each reduced axis stays, with length 1.
+noop_with_empty_axes: Whether an empty or missing `axes` means no axis, in place of all of them.
+"""
+_GRADIENT_DOCS = """
+
+axes: The axes that were reduced. An empty list means none.
+keepdims: Whether dY has the reduced axes, with length 1.
+shape: The shape of the tensor that was reduced.
+"""
+
+
+def reduced_shape(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
+    return kept_shape(shape, axes) if keepdims else tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _chosen_axes(rank: int, axes: Array | None, noop_with_empty_axes: bool) -> Axes:
+    if axes is None or axes.size == 0:
+        return () if noop_with_empty_axes else tuple(range(rank))
+    require(axes.ndim <= 1, "axes", f"needs axes to be a list, but it has rank {axes.ndim}.")
+    return checked_axes(axes.flat, rank)
+
+
+def _shape(data: Spec, axes: Array | None, *, keepdims: bool, noop_with_empty_axes: bool) -> Shape:
+    return reduced_shape(data.shape, _chosen_axes(data.ndim, axes, noop_with_empty_axes), keepdims)
+
+
+def _samples(domain: Interval, draw: Draw) -> Sample:
+    shape = draw.shape()
+    chosen = draw.rng.permutation(len(shape))[: draw.integer(0, len(shape))]
+    axes = chosen - len(shape) * draw.integers(chosen.shape, 0, 1)
+    data = draw.floats(shape, *domain)
+    return Sample(data, draw.choice(axes, axes, axes, None), keepdims=draw.flag(), noop_with_empty_axes=draw.flag())
+
+
+def reduction(
+    name: str,
+    *,
+    reads: str,
+    types: Collection[DType] = SUMMABLE,
+    flops: int = 1,
+    work: int = 1024,
+    scratch: int = 6,
+    domain: Interval = (-2.0, 2.0),
+) -> Callable[[Reducer], Reducer]:
+    """Declare a Reduce op over a function of the data and the axes, whose result may keep them or not.
+
+    `reads` says what its gradient op takes before dY: "X", "XY" or nothing. `work` is for each element, and
+    `scratch` counts copies of the data.
+    """
+
+    def gradient(forward: Forward) -> Node:
+        data, axes = forward.inputs
+        chosen = _chosen_axes(data.ndim, axes, forward.attrs["noop_with_empty_axes"])
+        if not reads:
+            return Node(f"{name}Gradient", GO(0), axes=chosen, shape=data.shape)
+        return Node(f"{name}Gradient", *[I(0), O(0)][: len(reads)], GO(0), axes=chosen)
+
+    def declare(reducer: Reducer) -> Reducer:
+        @op(
+            f"{name}(data, axes?: int64) -> reduced",
+            doc=_documented(reducer, _FORWARD_DOCS),
+            types={"T": types},
+            onnx=True,
+            decides_shape=["axes"],
+            shape=_shape,
+            flops=flops,
+            work=lambda data, axes: work * data.size,
+            scratch=lambda data, axes, **attrs: (
+                scratch * data.nbytes + 32 * Spec(data.dtype, _shape(data, axes, **attrs)).size
+            ),
+            gradient=gradient,
+            example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], keepdims=False),
+            samples=functools.partial(_samples, domain),
+            large=lambda draw: Sample(draw.floats((1024, 1024), *domain), [1]),
+        )
+        def kernel(
+            data: Array, axes: Array | None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
+        ) -> Array:
+            chosen = _chosen_axes(data.ndim, axes, noop_with_empty_axes)
+            # NumPy turns results of rank 0 into scalars, which cannot be written in place.
+            result = reducer(data if data.ndim else data[None], chosen)
+            return result.reshape(reduced_shape(data.shape, chosen, keepdims))
+
+        return reducer
+
+    return declare
+
+
+def _documented(function: Callable[..., Array], ports: str) -> str:
+    return "\n".join(line.strip() for line in (function.__doc__ or "").strip().splitlines()) + ports
+
+
+def _checked_gradient(shape: Shape, axes: Ints, keepdims: bool, *reduced: Spec) -> Shape:
+    require(all(size >= 0 for size in shape), "shape", "needs a shape without negative sizes.")
+    for name, tensor in zip(("dY", "Y"), reversed(reduced), strict=False):
+        require_shape(tensor, reduced_shape(shape, checked_axes(axes, len(shape)), keepdims), name)
+    return shape
+
+
+def reduction_gradient(name: str, *, reads: str, work: int = 1024, scratch: int = 6) -> Callable[[Kernel], Kernel]:
+    """Declare the gradient of a Reduce op over a function of X (or else its shape), any Y, dY and the axes.
+
+    Y and dY reach the function with the reduced axes kept.
+    """
+
+    def declare(function: Kernel) -> Kernel:
+        def apply(x: Array | None, shape: Shape, reduced: tuple[Array, ...], axes: Ints) -> Array:
+            chosen, ranked = checked_axes(axes, len(shape)), shape or (1,)
+            kept = [tensor.reshape(kept_shape(ranked, chosen)) for tensor in reduced]
+            result: Array = function(ranked if x is None else x.reshape(ranked), *kept, chosen)
+            return result.reshape(shape)
+
+        def from_data(x: Array, *reduced: Array, axes: Ints, keepdims: bool = True) -> Array:
+            return apply(x, x.shape, reduced, axes)
+
+        def from_shape(dy: Array, *, shape: Ints, axes: Ints, keepdims: bool = True) -> Array:
+            return apply(None, shape, (dy,), axes)
+
+        op(
+            f"{name}Gradient({', '.join([*reads, 'dY'])}) -> dX",
+            doc=_documented(function, _GRADIENT_DOCS),
+            shape=(
+                (lambda x, *reduced, axes, keepdims: _checked_gradient(x.shape, axes, keepdims, *reduced))
+                if reads
+                else lambda dy, *, shape, axes, keepdims: _checked_gradient(shape, axes, keepdims, dy)
+            ),
+            work=lambda first, *reduced: work * first.size,
+            scratch=lambda *inputs: scratch * inputs[0].nbytes + 32 * inputs[-1].size,
+            gradient_of=name,
+        )(from_data if reads else from_shape)
+        return function
+
+    return declare

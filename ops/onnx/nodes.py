@@ -1,0 +1,200 @@
+"""A model's nodes as nodes of our ops: functions expanded, and older opsets upgraded."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+from onnx import FunctionProto, NodeProto, TypeProto
+from onnx.defs import OpSchema
+
+from ops.core.errors import quoted
+from ops.core.registry import find_exact
+from ops.graph.graph import NamedNode, Origin
+from ops.graph.model import ModelError
+from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES, NodeList, add_upgraded
+from ops.onnx.tensors import attribute_of
+from opserve.dtypes import MAX_RANK, Array
+
+Opsets = Mapping[str, int]
+_FunctionKey = tuple[str, str, str]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def _schema(node: NodeProto, opsets: Opsets) -> OpSchema | None:
+    domain = _domain(node.domain)
+    found = domain in opsets and onnx.defs.has(node.op_type, opsets[domain], domain)
+    return onnx.defs.get_schema(node.op_type, opsets[domain], domain) if found else None
+
+
+def _is_ours(node: NodeProto) -> bool:
+    op = find_exact(node.op_type)
+    return not _domain(node.domain) and (node.op_type in UPGRADES or (op is not None and op.onnx))
+
+
+def _trimmed(names: Iterable[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+class _Types:
+    """The types of values, on which some function bodies depend. They are inferred only once one is needed."""
+
+    def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, Array]) -> None:
+        self._weights = weights
+        typed = [value for value in (*graph.value_info, *graph.input) if value.HasField("type")]
+        self._types: dict[str, TypeProto] = {value.name: value.type for value in typed}
+        self.pending: list[tuple[NodeProto, Opsets]] = []
+
+    def _known(self, name: str) -> TypeProto:
+        if (weight := self._weights.get(name)) is None:
+            return self._types.get(name, TypeProto())
+        return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(weight.dtype), weight.shape)
+
+    def of(self, name: str) -> TypeProto:
+        for node, opsets in self.pending:
+            types = {source: self._known(source) for source in node.input if source}
+            shapes = {
+                source: onnx.numpy_helper.from_array(self._weights[source])
+                for source in types
+                if source in self._weights and self._weights[source].size <= 2 * MAX_RANK
+            }
+            if (schema := _schema(node, opsets)) is not None:
+                # A node that is wrong is refused in our own words when it is planned.
+                with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+                    inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, shapes)
+                    self._types.update({key: type_ for key, type_ in inferred.items() if key not in self._types})
+        self.pending.clear()
+        return self._known(name)
+
+
+class Translation:
+    """Walks a model's nodes into `target`."""
+
+    def __init__(self, model: onnx.ModelProto, folder: Path, target: NodeList) -> None:
+        self._folder = folder
+        self._target = target
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._types = _Types(model.graph, target.weights)
+        self._expanding: list[_FunctionKey] = []
+
+    def add(self, node: NodeProto, opsets: Opsets, origin: Origin) -> set[str]:
+        """Add one node. Returns the ops that it needs and we lack."""
+        key = (_domain(node.domain), node.op_type, node.overload)
+        if _is_ours(node):
+            self._add_ours(node, opsets, origin)
+            return set()
+        if key in self._functions:
+            function = self._functions[key]
+            return self._expand(key, node, function, function.attribute_proto, opsets, origin)
+        lacking = {".".join(filter(None, key[:2]))}
+        schema = _schema(node, opsets)
+        if schema is not None and (body := self._body(node, schema, opsets[key[0]])) is not None:
+            defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.type]
+            return lacking if self._expand(key, node, body, defaults, opsets, origin) else set()
+        self._types.pending.append((node, opsets))
+        for attribute in node.attribute:
+            for inner in attribute.g.node:
+                lacking |= self.add(inner, opsets, origin)
+        return lacking
+
+    def _add_ours(self, node: NodeProto, opsets: Opsets, origin: Origin) -> None:
+        if "" not in opsets:
+            raise ModelError("It uses ONNX's ops but names no opset for them.")
+        attrs = {attribute.name: attribute_of(attribute, self._folder) for attribute in node.attribute}
+        if node.op_type == "Constant" and len(node.output) == 1 and [*attrs] in (["value"], ["sparse_value"]):
+            (self._target.weights[node.output[0]],) = attrs.values()
+            return
+        self._types.pending.append((node, opsets))
+        # The number of Split's outputs, named or not, decides their sizes.
+        outputs = [*node.output] if node.op_type == "Split" else _trimmed(node.output)
+        named = NamedNode(node.op_type, _trimmed(node.input), outputs, attrs, origin)
+        try:
+            add_upgraded(named, opsets[""], self._target)
+        except (LookupError, TypeError, ValueError):
+            raise ModelError(f"{origin.label} is not valid in opset {opsets['']}.") from None
+
+    def _body(self, node: NodeProto, schema: OpSchema, opset: int) -> FunctionProto | None:
+        """What ONNX defines the op to be, if it defines it by other ops."""
+        fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        version = max((version for version in (*fixed, *dependent) if version <= opset), default=None)
+        if version is None:
+            return None
+        if version in fixed:
+            body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        else:
+            types = [self._types.of(name).SerializeToString() for name in node.input]
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
+        return FunctionProto.FromString(body) if body else None
+
+    def _expand(
+        self,
+        key: _FunctionKey,
+        call: NodeProto,
+        function: FunctionProto,
+        defaults: Iterable[onnx.AttributeProto],
+        opsets: Opsets,
+        origin: Origin,
+    ) -> set[str]:
+        if key in self._expanding:
+            raise ModelError(f"The function {quoted(call.op_type)} calls itself.")
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise ModelError(f"{origin.label} has more inputs or outputs than {quoted(call.op_type)} takes.")
+        self._expanding.append(key)
+        inner = {**opsets, **opsets_of(function)}
+        try:
+            return set().union(*[self.add(node, inner, origin) for node in self._bound(call, function, defaults)])
+        finally:
+            self._expanding.pop()
+
+    def _bound(
+        self, call: NodeProto, function: FunctionProto, defaults: Iterable[onnx.AttributeProto]
+    ) -> Iterator[NodeProto]:
+        """The function's nodes, with the names and attributes of one call."""
+        given = {attribute.name: attribute for attribute in (*defaults, *call.attribute)}
+        results = {formal: actual for formal, actual in zip(function.output, call.output, strict=False) if actual}
+        arguments = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+        names = results | arguments
+        for formal in results.keys() & arguments.keys():
+            yield onnx.helper.make_node("Identity", [arguments[formal]], [results[formal]])
+        for template in function.node:
+            for name in (*template.input, *template.output):
+                if name not in names:
+                    names[name] = self._target.fresh(name)
+            node = NodeProto(op_type=template.op_type, domain=template.domain, overload=template.overload)
+            node.input.extend(names[name] for name in template.input)
+            node.output.extend(names[name] for name in template.output)
+            for attribute in template.attribute:
+                if not attribute.ref_attr_name or attribute.ref_attr_name in given:
+                    node.attribute.append(given.get(attribute.ref_attr_name, attribute))
+                    node.attribute[-1].name = attribute.name
+            yield node
+
+
+def add_nodes(model: onnx.ModelProto, folder: Path, target: NodeList, name_nodes: bool) -> None:
+    """Translate the whole graph. Errors give a node's position, and its name only with `name_nodes`."""
+    opsets = opsets_of(model)
+    if not OLDEST_OPSET <= opsets.get("", NEWEST_OPSET) <= NEWEST_OPSET:
+        raise ModelError(f"It has opset {opsets['']}, and opserve reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}.")
+    translation = Translation(model, folder, target)
+    lacking: set[str] = set()
+    faults = []
+    for index, node in enumerate(model.graph.node):
+        name = f", {quoted(node.name)}" if name_nodes and node.name else ""
+        try:
+            lacking |= translation.add(node, opsets, Origin(f"Node {index} ({node.op_type}{name})"))
+        except ModelError as fault:
+            faults.append(fault)
+    if lacking:
+        raise ModelError(f"It needs ops that opserve lacks: {', '.join(sorted(lacking))}.")
+    if faults:
+        raise faults[0]

@@ -1,0 +1,48 @@
+"""ONNX's tensors, types and attributes as arrays and Python values."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ops.core.errors import quoted
+from ops.graph.graph import Declared
+from ops.graph.model import ModelError
+from ops.graph.weights import as_weight
+from opserve.dtypes import BY_ONNX_NUMBER, Array, DType
+
+
+def dtype_of(number: int, what: str) -> DType:
+    if number not in BY_ONNX_NUMBER:
+        raise ModelError(f"{what} has the type {onnx.TensorProto.DataType.Name(number)}, which opserve lacks.")
+    return BY_ONNX_NUMBER[number]
+
+
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path) -> Array:
+    """The tensor's data. onnx refuses an external file that is a link or lies outside `folder`."""
+    if isinstance(tensor, onnx.TensorProto):
+        dtype_of(tensor.data_type, f"The tensor {quoted(tensor.name)}")
+        return as_weight(onnx.numpy_helper.to_array(tensor, str(folder)))
+    values, indices = array_of(tensor.values, folder), array_of(tensor.indices, folder)
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    return as_weight(dense)
+
+
+def declared_of(name: str, type_: onnx.TypeProto) -> Declared:
+    if not type_.HasField("tensor_type"):
+        raise ModelError(f"{quoted(name)} is not declared as a tensor, and opserve has only tensors.")
+    tensor = type_.tensor_type
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return Declared(dtype_of(tensor.elem_type, quoted(name)), shape if tensor.HasField("shape") else None)
+
+
+def attribute_of(attribute: onnx.AttributeProto, folder: Path) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        return array_of(value, folder)
+    return value.decode() if isinstance(value, bytes) else value

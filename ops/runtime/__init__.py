@@ -1,0 +1,1 @@
+"""What kernels run on: blocks, threads, budgets, BLAS and accurate sums."""

@@ -1,0 +1,1 @@
+"""The generic checks, and the calls that they try."""

@@ -1,0 +1,272 @@
+"""The checks that every op gets from its declaration. The tests run them on the library, `opserve check` on any op."""
+
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ops.core.errors import KernelError, OpError
+from ops.core.sample import Draw, Sample
+from ops.core.schema import Op, named_ports
+from ops.core.spec import spec_of
+from ops.inprocess import Function
+from ops.runtime.blocks import BLOCK
+from ops.runtime.budget import Budget
+from ops.testing.sampling import example_of, function_of, large_of, retyped, sample_of
+from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Array, cast
+
+ROUNDS = 20
+
+
+class CheckError(Exception):
+    """An op does not do what its declaration says."""
+
+
+@contextmanager
+def _calling(op: Op, sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except (OpError, CheckError) as error:
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise CheckError(f"{op.name}{sample}: {error}{cause}") from error
+
+
+def _expect(condition: object, failure: str) -> None:
+    if not condition:
+        raise CheckError(failure)
+
+
+def _expect_close(actual: Array, expected: Array, tolerance: float, what: str) -> None:
+    actual, expected = actual.astype(FLOAT64), expected.astype(FLOAT64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    _expect(np.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True), what)
+
+
+def _differentiable(op: Op, sample: Sample) -> list[int]:
+    """The positions of the inputs that have a gradient in this call."""
+    if not any(spec.dtype in FLOATS for spec in function_of(op, sample).plan(sample.inputs).results):
+        return []
+    ports = named_ports(op.inputs, len(sample.inputs))
+    return [
+        index
+        for index, x in enumerate(sample.inputs)
+        if x is not None and x.dtype in FLOATS and op.differentiable(ports[index][1])
+    ]
+
+
+def _results(op: Op, sample: Sample) -> list[Array]:
+    """The outputs and any gradients."""
+    function = function_of(op, sample)
+    if not _differentiable(op, sample):
+        return list(function.run(sample.inputs).values())
+    result = function.gradient(sample.inputs)
+    return [*result.outputs.values(), *result.gradients.values()]
+
+
+def _samples(op: Op, draw: Draw, rounds: int = ROUNDS) -> Iterator[Sample]:
+    return (sample_of(op, draw) for _ in range(rounds))
+
+
+def check_example(op: Op, draw: Draw) -> None:
+    """The example runs."""
+    example = example_of(op)
+    with _calling(op, example):
+        _expect(_results(op, example), "it gives no output.")
+
+
+def check_plan(op: Op, draw: Draw) -> None:
+    """In every dtype, the plan made without data equals what runs, and the inputs are untouched."""
+    dtypes = [dtype for dtype in NAMES if any(dtype in port.dtypes for port in op.inputs)] or [FLOAT64]
+    for dtype in dtypes * max(2, ROUNDS // len(dtypes)):
+        sample = sample_of(op, draw, dtype)
+        before = [None if x is None else x.tobytes() for x in sample.inputs]
+        ports = named_ports(op.inputs, len(sample.inputs))
+        specs = [
+            x if x is None or port.decides_shape else spec_of(x)
+            for (_, port), x in zip(ports, sample.inputs, strict=True)
+        ]
+        with _calling(op, sample):
+            try:
+                planned = function_of(op, sample).plan(specs, differentiate=bool(_differentiable(op, sample))).results
+                results = _results(op, sample)
+            except OpError as error:
+                # Rounding a sample of floats to another dtype can make it invalid, as a divisor of 0.
+                if dtype == FLOAT64 or isinstance(error, KernelError):
+                    raise
+                continue
+            _expect(planned == tuple(map(spec_of, results)), "the plan differs from the result.")
+            _expect(before == [None if x is None else x.tobytes() for x in sample.inputs], "it changed an input.")
+
+
+def check_precision(op: Op, draw: Draw) -> None:
+    """float32 and half precision agree with float64 on the same inputs."""
+    for dtype in (FLOAT32, *sorted(HALVES, key=NAMES.__getitem__)) * 3:
+        narrow = sample_of(op, draw, dtype)
+        ports = named_ports(op.inputs, len(narrow.inputs))
+        if not any(
+            x is not None and x.dtype == dtype and not ports[k][1].decides_shape for k, x in enumerate(narrow.inputs)
+        ):
+            continue
+        with _calling(op, narrow):
+            wide = function_of(op, narrow).run(retyped(op, narrow, FLOAT64).inputs)
+            for name, result in function_of(op, narrow).run(narrow.inputs).items():
+                with np.errstate(all="ignore"):
+                    expected = cast(wide[name], result.dtype)
+                _expect_close(result, expected, 1e-4 if dtype == FLOAT32 else 1e-2, f"{name} differs from float64.")
+
+
+def _strided(array: Array | None, draw: Draw) -> Array | None:
+    """The same values, read-only, in another layout."""
+    if array is None or array.ndim == 0:
+        return array
+    order = draw.rng.permutation(array.ndim)
+    moved = array.transpose(order)
+    step = draw.choice(1, 2, -1)
+    holder = np.zeros((*moved.shape[:-1], moved.shape[-1] * abs(step)), array.dtype)[..., ::step]
+    holder[...] = moved
+    holder.flags.writeable = False
+    return holder.transpose(np.argsort(order))
+
+
+def check_layout(op: Op, draw: Draw) -> None:
+    """Inputs that are not contiguous give the same result."""
+    for sample in _samples(op, draw):
+        strided = sample.with_inputs([_strided(x, draw) for x in sample.inputs])
+        with _calling(op, sample):
+            for actual, expected in zip(_results(op, strided), _results(op, sample), strict=True):
+                _expect(np.allclose(actual, expected, 1e-6, 1e-9, equal_nan=True), "strided inputs change the result.")
+
+
+def check_inplace(op: Op, draw: Draw) -> None:
+    """Each in-place pair gives the same result."""
+    example = example_of(op)
+    for position, _ in op.inplace if op.elementwise else ():
+        # Only arrays longer than a block are overwritten.
+        inputs = [x if x is None or x.ndim == 0 else np.resize(x, 2 * BLOCK + 7) for x in example.inputs]
+        function = function_of(op, example)
+        with _calling(op, example):
+            (expected,) = function.run(inputs).values()
+            for index, x in enumerate(inputs):
+                if x is not None and index != position:
+                    x.flags.writeable = False
+            (actual,) = function.run(inputs, overwrite=True).values()
+            _expect(actual.tobytes() == expected.tobytes(), f"overwriting input {position} changes the result.")
+
+
+def check_gradient(op: Op, draw: Draw) -> None:
+    """The gradient, for random upstream gradients, agrees with central differences in float64."""
+    for sample in _samples(op, draw):
+        with _calling(op, sample):
+            if not (positions := _differentiable(op, sample)):
+                continue
+            function = function_of(op, sample)
+            outputs = function.run(sample.inputs)
+            # Differences of a narrower output are too coarse to judge by.
+            seeds = {name: draw.floats(y.shape) for name, y in outputs.items() if y.dtype == FLOAT64}
+            if not seeds:
+                continue
+            gradients = function.gradient(sample.inputs, seeds, positions).gradients
+            for position, (name, gradient) in zip(positions, gradients.items(), strict=True):
+                _expect(
+                    spec_of(gradient) == spec_of(sample.inputs[position]), f"the gradient of {name} has another type."
+                )
+                direction = draw.floats(gradient.shape, -1, 1)
+                claimed = float(np.sum(gradient * direction))
+                size = float(np.sum(np.abs(gradient * direction)))
+                # A kink between the two points spoils one step length, but hardly both.
+                slopes = [_slope(function, sample.inputs, position, direction, seeds, step) for step in (1e-5, 1e-7)]
+                if np.isnan(slopes).all() and any(x is not None and x.size == 0 for x in sample.inputs):
+                    continue  # The mean or maximum of nothing is not finite, so it has no differences.
+                _expect(
+                    any(
+                        abs(slope - claimed) <= 1e-6 * (size + 1) or np.isnan([slope, claimed]).all()
+                        for slope in slopes
+                    ),
+                    f"the gradient of {name} gives a slope of {claimed:.9g}, but differences give {slopes[0]:.9g}.",
+                )
+
+
+@np.errstate(all="ignore")
+def _slope(
+    function: Function, inputs: Sequence[Any], position: int, direction: Array, seeds: dict[str, Array], step: float
+) -> float:
+    ahead, behind = (
+        function.run([np.asarray(x + shift * direction) if k == position else x for k, x in enumerate(inputs)])
+        for shift in (step, -step)
+    )
+    return sum(float(np.sum((ahead[name] - behind[name]) * seed)) for name, seed in seeds.items()) / (2 * step)
+
+
+def spoiled(op: Op, sample: Sample, draw: Draw) -> Sample:
+    """The sample with one input or attribute changed, most often into something invalid."""
+    inputs, attrs = list(sample.inputs), dict(sample.attrs)
+    wild = draw.choice(0, -1, 1, 2, 7, -7, 99, -99, 2**31, 2**63 - 1, -(2**63))
+    target = draw.choice(*range(len(inputs)), *op.attrs)
+    if isinstance(target, str):
+        usual = attrs.get(target) if op.attrs[target].kind == "ints" else None
+        listed = list(usual or [1] * draw.integer(1, 4))
+        attrs[target] = {
+            "ints": draw.choice([], listed[1:], [*listed, 1], [wild, *listed[1:]], [*listed[1:], wild]),
+            "float": draw.choice(float(wild), np.nan, np.inf, 1e300),
+            "string": draw.choice("", "?", "ab,b->c", "...->", "aa"),
+        }.get(op.attrs[target].kind, wild)
+    elif (x := inputs[target]) is None or draw.flag():
+        shape = list(x.shape) if x is not None else []
+        if shape and draw.flag():
+            shape[draw.axis(len(shape))] = draw.integer(0, 6)
+        else:
+            shape = draw.choice(shape[1:], [*shape, 1], [2, *shape], [], [0])
+        dtype = named_ports(op.inputs, len(inputs))[target][1].default_dtype(False) if x is None else x.dtype
+        inputs[target] = np.resize(x, shape) if x is not None and x.size else np.ones(shape, dtype)
+    elif x.size and x.dtype != BOOL:
+        inputs[target] = changed = x.copy()
+        extreme = draw.choice(float(wild), np.nan, np.inf) if x.dtype in FLOATS else wild
+        changed.flat[draw.integer(0, x.size - 1)] = np.array(extreme).astype(x.dtype)
+    return Sample(*inputs, output_count=sample.output_count, **attrs)
+
+
+def check_bad_calls(op: Op, draw: Draw) -> None:
+    """A spoiled call runs or is refused in our words. It never fails inside NumPy."""
+    for valid in _samples(op, draw, 4 * ROUNDS) if op.inputs or op.attrs else ():
+        sample = spoiled(op, valid, draw)
+        with _calling(op, sample):
+            try:
+                function = Function(function_of(op, sample).graph, Budget(max_memory=1 << 26, max_work=10**9))
+                function.run(sample.inputs)
+                if _differentiable(op, sample):
+                    function.gradient(sample.inputs)
+            except KernelError:
+                raise
+            except OpError:
+                pass
+
+
+def check_memory(op: Op, draw: Draw) -> None:
+    """A large call and its gradient stay within the memory that their plans claim."""
+    if (sample := large_of(op, draw)) is None:
+        return
+    with _calling(op, sample):
+        function = function_of(op, sample)
+        for differentiate in {False, bool(_differentiable(op, sample))}:
+            plan = function.plan(sample.inputs, differentiate)
+            tracemalloc.start()
+            try:
+                plan.run([x for x in sample.inputs if x is not None])
+                _, peak = tracemalloc.get_traced_memory()
+            finally:
+                tracemalloc.stop()
+            _expect(peak <= plan.memory + (1 << 20), f"it took {peak:,} bytes, but its plan claims {plan.memory:,}.")
+
+
+CHECKS: dict[str, Callable[[Op, Draw], None]] = {
+    "example": check_example,
+    "plan": check_plan,
+    "precision": check_precision,
+    "layout": check_layout,
+    "inplace": check_inplace,
+    "gradient": check_gradient,
+    "bad_calls": check_bad_calls,
+    "memory": check_memory,
+}

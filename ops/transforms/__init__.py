@@ -1,0 +1,1 @@
+"""Derivatives, as further steps on a trace."""
