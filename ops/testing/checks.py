@@ -1,5 +1,6 @@
 """The checks that every op gets from its declaration. The tests run them on the library, `opserve check` on any op."""
 
+import itertools
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,8 @@ from ops.core.spec import spec_of
 from ops.inprocess import Function
 from ops.runtime.blocks import BLOCK
 from ops.runtime.budget import Budget
-from ops.testing.sampling import example_of, function_of, large_of, retyped, sample_of
-from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Array, cast
+from ops.testing.sampling import emptied, example_of, function_of, large_of, retyped, sample_of
+from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Array, DType, cast
 
 ROUNDS = 20
 
@@ -69,6 +70,10 @@ def _samples(op: Op, draw: Draw, rounds: int = ROUNDS) -> Iterator[Sample]:
     return (sample_of(op, draw) for _ in range(rounds))
 
 
+def _dtypes(op: Op) -> list[DType]:
+    return [dtype for dtype in NAMES if any(dtype in port.dtypes for port in op.inputs)] or [FLOAT64]
+
+
 def check_example(op: Op, draw: Draw) -> None:
     """The example runs."""
     example = example_of(op)
@@ -78,7 +83,7 @@ def check_example(op: Op, draw: Draw) -> None:
 
 def check_plan(op: Op, draw: Draw) -> None:
     """In every dtype, the plan made without data equals what runs, and the inputs are untouched."""
-    dtypes = [dtype for dtype in NAMES if any(dtype in port.dtypes for port in op.inputs)] or [FLOAT64]
+    dtypes = _dtypes(op)
     for dtype in dtypes * max(2, ROUNDS // len(dtypes)):
         sample = sample_of(op, draw, dtype)
         before = [None if x is None else x.tobytes() for x in sample.inputs]
@@ -159,33 +164,47 @@ def check_gradient(op: Op, draw: Draw) -> None:
     """The gradient, for random upstream gradients, agrees with central differences in float64."""
     for sample in _samples(op, draw):
         with _calling(op, sample):
-            if not (positions := _differentiable(op, sample)):
+            _expect_slopes(op, sample, draw)
+
+
+def check_empty(op: Op, draw: Draw) -> None:
+    """A call with an empty axis is refused in our words, or it runs in every dtype and has the right gradient."""
+    dtypes = itertools.cycle(_dtypes(op))
+    for sample in (empty for valid in _samples(op, draw, 3 if op.elementwise else ROUNDS) for empty in emptied(valid)):
+        with _calling(op, sample):
+            try:
+                function_of(op, sample).run(sample.inputs)
+            except KernelError:
+                raise
+            except OpError:
                 continue
-            function = function_of(op, sample)
-            outputs = function.run(sample.inputs)
-            # Differences of a narrower output are too coarse to judge by.
-            seeds = {name: draw.floats(y.shape) for name, y in outputs.items() if y.dtype == FLOAT64}
-            if not seeds:
-                continue
-            gradients = function.gradient(sample.inputs, seeds, positions).gradients
-            for position, (name, gradient) in zip(positions, gradients.items(), strict=True):
-                _expect(
-                    spec_of(gradient) == spec_of(sample.inputs[position]), f"the gradient of {name} has another type."
-                )
-                direction = draw.floats(gradient.shape, -1, 1)
-                claimed = float(np.sum(gradient * direction))
-                size = float(np.sum(np.abs(gradient * direction)))
-                # A kink between the two points spoils one step length, but hardly both.
-                slopes = [_slope(function, sample.inputs, position, direction, seeds, step) for step in (1e-5, 1e-7)]
-                if np.isnan(slopes).all() and any(x is not None and x.size == 0 for x in sample.inputs):
-                    continue  # The mean or maximum of nothing is not finite, so it has no differences.
-                _expect(
-                    any(
-                        abs(slope - claimed) <= 1e-6 * (size + 1) or np.isnan([slope, claimed]).all()
-                        for slope in slopes
-                    ),
-                    f"the gradient of {name} gives a slope of {claimed:.9g}, but differences give {slopes[0]:.9g}.",
-                )
+            _expect_slopes(op, sample, draw)
+        _expect_no_failure(op, retyped(op, sample, next(dtypes)))
+
+
+def _expect_slopes(op: Op, sample: Sample, draw: Draw) -> None:
+    if not (positions := _differentiable(op, sample)):
+        return
+    function = function_of(op, sample)
+    outputs = function.run(sample.inputs)
+    # Differences of a narrower output are too coarse to judge by.
+    seeds = {name: draw.floats(y.shape) for name, y in outputs.items() if y.dtype == FLOAT64}
+    if not seeds:
+        return
+    gradients = function.gradient(sample.inputs, seeds, positions).gradients
+    for position, (name, gradient) in zip(positions, gradients.items(), strict=True):
+        _expect(spec_of(gradient) == spec_of(sample.inputs[position]), f"the gradient of {name} has another type.")
+        direction = draw.floats(gradient.shape, -1, 1)
+        claimed = float(np.sum(gradient * direction))
+        size = float(np.sum(np.abs(gradient * direction)))
+        # A kink between the two points spoils one step length, but hardly both.
+        slopes = [_slope(function, sample.inputs, position, direction, seeds, step) for step in (1e-5, 1e-7)]
+        if np.isnan(slopes).all() and any(x is not None and x.size == 0 for x in sample.inputs):
+            continue  # The mean or maximum of nothing is not finite, so it has no differences.
+        _expect(
+            any(abs(slope - claimed) <= 1e-6 * (size + 1) or np.isnan([slope, claimed]).all() for slope in slopes),
+            f"the gradient of {name} gives a slope of {claimed:.9g}, but differences give {slopes[0]:.9g}.",
+        )
 
 
 @np.errstate(all="ignore")
@@ -230,17 +249,20 @@ def spoiled(op: Op, sample: Sample, draw: Draw) -> Sample:
 def check_bad_calls(op: Op, draw: Draw) -> None:
     """A spoiled call runs or is refused in our words. It never fails inside NumPy."""
     for valid in _samples(op, draw, 4 * ROUNDS) if op.inputs or op.attrs else ():
-        sample = spoiled(op, valid, draw)
-        with _calling(op, sample):
-            try:
-                function = Function(function_of(op, sample).graph, Budget(max_memory=1 << 26, max_work=10**9))
-                function.run(sample.inputs)
-                if _differentiable(op, sample):
-                    function.gradient(sample.inputs)
-            except KernelError:
-                raise
-            except OpError:
-                pass
+        _expect_no_failure(op, spoiled(op, valid, draw))
+
+
+def _expect_no_failure(op: Op, sample: Sample) -> None:
+    with _calling(op, sample):
+        try:
+            function = Function(function_of(op, sample).graph, Budget(max_memory=1 << 26, max_work=10**9))
+            function.run(sample.inputs)
+            if _differentiable(op, sample):
+                function.gradient(sample.inputs)
+        except KernelError:
+            raise
+        except OpError:
+            pass
 
 
 def check_memory(op: Op, draw: Draw) -> None:
@@ -267,6 +289,7 @@ CHECKS: dict[str, Callable[[Op, Draw], None]] = {
     "layout": check_layout,
     "inplace": check_inplace,
     "gradient": check_gradient,
+    "empty": check_empty,
     "bad_calls": check_bad_calls,
     "memory": check_memory,
 }

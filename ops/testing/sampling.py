@@ -1,6 +1,7 @@
 """Concrete calls of any op, made from its declaration: the example, small random ones and a large one."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,25 @@ def large_of(op: Op, draw: Draw, dtype: DType = FLOAT32) -> Sample | None:
         return retyped(op, _elementwise(op, draw, LARGE_SHAPE, varied=False), dtype)
     forward = large_of(find(op.gradient_of), draw, dtype) if op.gradient_of else None
     return forward and _emitted(op, forward, draw)
+
+
+def emptied(sample: Sample) -> Iterator[Sample]:
+    """The call with some axes emptied, in every likely way. Many of these calls are invalid.
+
+    Which axes must agree is not declared, so those of one length are emptied singly, in pairs and all together.
+    """
+    alike: dict[int, list[tuple[int, int]]] = {}
+    for position, x in enumerate(sample.inputs):
+        for axis, length in enumerate(() if x is None else x.shape):
+            alike.setdefault(length, []).append((position, axis))
+    alike.pop(0, None)
+    for axes in alike.values():
+        pairs = [pair for pair in itertools.combinations(axes, 2) if pair[0][0] != pair[1][0]]
+        for chosen in dict.fromkeys([*zip(axes), *pairs, tuple(axes)]):
+            inputs = list(sample.inputs)
+            for position, axis in chosen:
+                inputs[position] = inputs[position].take([], axis)
+            yield sample.with_inputs(inputs)
 
 
 def retyped(op: Op, sample: Sample, dtype: DType) -> Sample:

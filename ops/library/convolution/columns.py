@@ -31,11 +31,12 @@ def piece_size(w_shape: Shape) -> int:
 
 
 def _split(x: Array, group: int) -> Array:
-    return x.reshape(len(x), group, -1, *x.shape[2:]).transpose(1, 0, *range(3, x.ndim + 1), 2)
+    return x.reshape(len(x), group, x.shape[1] // group, *x.shape[2:]).transpose(1, 0, *range(3, x.ndim + 1), 2)
 
 
 def _joined(x: Array) -> Array:
-    return x.transpose(1, 0, -1, *range(2, x.ndim - 1)).reshape(x.shape[1], -1, *x.shape[2:-1])
+    group, batch, *spatial, channels = x.shape
+    return x.transpose(1, 0, -1, *range(2, x.ndim - 1)).reshape(batch, group * channels, *spatial)
 
 
 def _order(rank: int, planar: bool) -> list[int]:

@@ -172,3 +172,12 @@ def test_same_padding_scales_a_transposed_axis_by_its_stride():
 def test_refusals(name, attrs, words):
     with pytest.raises(OpError, match=words):
         run(name, np.ones((1, 2, 5)), np.ones((2, 2, 3)), **attrs)
+
+
+@pytest.mark.parametrize("group", [1, 2, 8])
+def test_windows_over_an_empty_axis_see_only_padding(group):
+    x, w, b = normal(2, group, 0), normal(group, 1, 3), normal(group)
+    result = gradient("Conv", x, w, b, group=group, pads=[2, 2])
+    np.testing.assert_array_equal(result.outputs["Y"], np.broadcast_to(b[:, None], (2, group, 2)), strict=True)
+    for name, expected in {"X": x, "W": np.zeros_like(w), "B": np.full_like(b, 4)}.items():
+        np.testing.assert_array_equal(result.gradients[name], expected, strict=True)
