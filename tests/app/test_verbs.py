@@ -10,9 +10,13 @@ import pytest
 
 from tests.serving import serving
 
-HARD_CASES = [
-    json.loads(line) for line in (Path(__file__).parents[1] / "data/hard_cases.jsonl").read_text().splitlines()
-]
+
+def cases_in(name):
+    return [json.loads(line) for line in (Path(__file__).parents[1] / "data" / name).read_text().splitlines()]
+
+
+HARD_CASES = cases_in("hard_cases.jsonl")
+REPORTED_CASES = [case for case in cases_in("reported_cases.jsonl") if case["kind"] == "det"]
 
 
 def typed(data, dtype="float32"):
@@ -40,6 +44,16 @@ def test_hard_case(http, case):
     for actual, expected in zip(reply[kind], case[kind], strict=True):
         assert (actual["dtype"], actual["shape"]) == (expected["dtype"], expected["shape"])
         np.testing.assert_allclose(np.array(actual["data"], float).ravel(), np.array(expected["data"], float), 1e-5)
+
+
+@pytest.mark.parametrize("case", REPORTED_CASES, ids=lambda case: f"{case['kind']}: {case['why']}")
+def test_reported_case(http, case):
+    reply = answer(http, case["path"].removeprefix("/v1/"), **case["request"])
+    for kind, tensors in case["expect"].items():
+        for actual, numbers in zip(reply.get(kind, []), tensors, strict=True):
+            expected = np.array(numbers, float)
+            tolerance = case["rtol"] * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            np.testing.assert_allclose(np.array(actual["data"], float), expected, 0, tolerance, strict=True)
 
 
 def test_inputs_by_name_or_position(http):

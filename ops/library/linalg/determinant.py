@@ -45,9 +45,19 @@ def _samples(draw: Draw) -> Sample:
 def det(x: Array) -> Array:
     """The determinant of each matrix, computed in float64.
 
+    A matrix that holds NaN gives NaN, and one that holds an infinity gives an infinity or NaN.
+
     X: Square matrices, in the last two axes.
     Y: One number for each matrix.
     """
+    y = _determinants(x)
+    # LAPACK stops at what it takes for a zero pivot, and then reports 0 whatever the rest holds.
+    zeros = y == 0
+    y[zeros] = np.where(np.isfinite(x[zeros]).all((1, 2)), y[zeros], np.nan)
+    return y
+
+
+def _determinants(x: Array) -> Array:
     if x.dtype != FLOAT64 or not x.size:
         return np.asarray(np.linalg.det(x))
     from scipy import linalg
@@ -61,6 +71,15 @@ def det(x: Array) -> Array:
 
 
 def _cofactors(matrices: Array) -> Array:
+    """A cofactor leaves out its own row and column, so it is NaN only if what remains is not finite."""
+    bad = ~np.isfinite(matrices)
+    if not bad.any():
+        return _finite_cofactors(matrices)
+    in_minor = bad.sum((1, 2), keepdims=True) - bad.sum(1, keepdims=True) - bad.sum(2, keepdims=True) + bad
+    return np.where(in_minor, np.nan, _finite_cofactors(np.where(bad, 0, matrices)))
+
+
+def _finite_cofactors(matrices: Array) -> Array:
     determinants = np.linalg.det(matrices)
     regular = np.abs(determinants) > _TINY
     cofactors = np.full(matrices.shape, np.nan)
@@ -68,7 +87,6 @@ def _cofactors(matrices: Array) -> Array:
         cofactors[regular] = np.linalg.inv(matrices[regular]).mT * determinants[regular, None, None]
     pending = ~np.isfinite(cofactors).all((1, 2))
     if pending.any():
-        pending &= np.isfinite(matrices).all((1, 2))
         cofactors[pending] = _cofactors_without_inverse(matrices[pending])
     return cofactors
 
@@ -94,7 +112,10 @@ def _gradient_shape(x: Spec, dy: Spec) -> Shape:
     gradient_of="Det",
 )
 def det_gradient(x: Array, dy: Array) -> Array:
-    """dY times the matrix of cofactors of X, which need not have an inverse."""
+    """dY times the matrix of cofactors of X, which need not have an inverse.
+
+    A cofactor is NaN if its minor holds NaN or an infinity.
+    """
     size = x.shape[-1]
     matrices, factors = x.reshape(-1, size, size), dy.reshape(-1, 1, 1)
     dx = np.empty(matrices.shape, x.dtype)

@@ -98,6 +98,21 @@ def test_det_of_nan_spoils_only_its_own_matrix():
     assert_array_equal(result.gradients["X"][1], np.eye(2))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_det_never_hides_what_is_not_finite(dtype, bad):
+    """Every 3 × 3 matrix of zeros and ones, with each element in turn replaced."""
+    patterns = (np.arange(512)[:, None] >> np.arange(9) & 1).astype(dtype)
+    x = np.where(np.eye(9, dtype=bool)[:, None], dtype(bad), patterns).reshape(-1, 3, 3)
+    result = gradient("Det", x)
+    y = result.outputs["Y"]
+    assert not np.isfinite(y).any()
+    assert np.isinf(bad) or np.isnan(y).all()
+    with np.errstate(invalid="ignore"):
+        cofactors = np.cross(np.roll(x, -1, 1), np.roll(x, -2, 1))
+    assert_allclose(result.gradients["X"], np.where(np.isfinite(cofactors), cofactors, np.nan), atol=1e-12)
+
+
 @pytest.mark.parametrize("k", [-(2**63), -4, -3, -1, 0, 2, 3, 4, 2**63 - 1])
 def test_trilu_selects_at_any_diagonal(k):
     x, near = np.full((3, 4), np.nan), max(-9, min(k, 9))
