@@ -100,7 +100,7 @@ def ops(
     plugin: Plugins = None,
 ) -> None:
     """List or search the ops."""
-    from app.cli.backend import backend_of
+    from app.cli.choosing import backend_of
     from app.cli.describing import list_ops
 
     with backend_of(url, plugin) as backend:
@@ -116,7 +116,7 @@ def describe(
     expose_internals: Internals = False,
 ) -> None:
     """Show what an op or a model takes and gives."""
-    from app.cli.backend import backend_of
+    from app.cli.choosing import backend_of
     from app.cli.describing import show_description
 
     with backend_of(url, plugin, expose_internals) as backend:
@@ -143,7 +143,7 @@ def run(
     opserve run MatMul a.npy b.npy --save product.npy
     opserve run resnet18.onnx image=float32:cat.npy --json
     """
-    from app.cli.backend import backend_of
+    from app.cli.choosing import backend_of
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
@@ -178,7 +178,7 @@ def gradient(
     opserve gradient Mul A=a.npy B=3 --wrt A --grad dc.npy
     opserve gradient graph.json x=x.npy --jacobian --save result.npz
     """
-    from app.cli.backend import backend_of
+    from app.cli.choosing import backend_of
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
