@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,6 +16,7 @@ import opserve
 from app.errors import HttpError, error_reply
 from app.http.endpoints import Catalogue
 from app.http.gateway import Gateway
+from app.http.query import check_declared_query
 from app.routes import catalogue, compute, health, pages
 from app.routes.inference_protocol import infer, metadata
 from app.settings import Settings
@@ -37,6 +38,7 @@ class Service(FastAPI):
             openapi_url=None,
             generate_unique_id_function=lambda route: route.name,
             redirect_slashes=False,
+            dependencies=[Depends(check_declared_query)],
             exception_handlers=dict.fromkeys((OpError, HTTPException, RequestValidationError), _problem),
         )
         self.catalogue = Catalogue(settings, models or {})

@@ -14,6 +14,7 @@ from app.http.body import read_body
 from app.http.endpoints import Catalogue, Endpoint, Route
 from app.http.guard import HEALTH_PATHS, Guard
 from app.http.metrics import OTHER, Metrics
+from app.http.query import check_query
 from app.http.scheduler import Scheduler
 from ops.core.registry import all_ops
 
@@ -65,6 +66,8 @@ class Gateway:
                 reply = None
                 if endpoint is not None:
                     label = (endpoint.target, endpoint.verb)
+                    if scope["query_string"]:
+                        check_query(scope["query_string"])
                     body = await read_body(receive, headers, self._settings.max_body, self.admission, loan)
                     received = len(body)
                     reply = self._scheduler.recall(endpoint, headers, body, loan)

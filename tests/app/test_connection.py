@@ -54,7 +54,7 @@ def test_pipelined_requests_are_answered_in_order(caller):
 
 def test_a_request_that_arrives_byte_by_byte(caller):
     caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    for byte in post(3, target="http://localhost/v1/ops/N%65g?x=1"):
+    for byte in post(3, target="http://localhost/v1/ops/N%65g?"):
         caller.sendall(bytes([byte]))
     assert values(caller) == [-3]
 

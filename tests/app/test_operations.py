@@ -100,8 +100,8 @@ def test_logs_hold_no_tensors_and_no_keys(pair, client):
         client.post("/v1/ops/Break", json=marked),
         client.post("/v1/ops/Neg", json=marked, headers={"authorization": f"Bearer {KEY}x"}),
     ]
-    assert [logged(pair, reply.headers["x-request-id"])["status"] for reply in replies] == [200, 422, 500, 401]
-    assert "a fault in the kernel" in pair.log
+    assert [logged(pair, reply.headers["x-request-id"])["status"] for reply in replies] == [422, 422, 500, 401]
+    wait_until(lambda: "a fault in the kernel" in pair.log)
     assert not re.search(f"{KEY}|9.?8765432", pair.log)
 
 
