@@ -17,16 +17,17 @@ import threadpoolctl
 import uvicorn
 
 from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
-from app.engine.admission import overloaded
 from app.errors import logger
 from app.http.connection import Connection
+from app.http.crowding import shed
+from app.http.log_stream import logging_without_waiting
 from app.main import Service
 from app.settings import MIB, Settings, available_cpus
 from ops.runtime.threads import set_thread_count
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SECONDS_BETWEEN_INSPECTIONS = 0.1
-_MOST_SHED_AT_ONCE = 8
+_MOST_RETIRED_AT_ONCE = 8
 
 
 class StartError(Exception):
@@ -70,20 +71,18 @@ class _Worker(uvicorn.Server):
         asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_INSPECTIONS, self._inspect)
         settings = self._service.catalogue.settings
         connections = list(cast(set[Connection], self.server_state.connections))
-        self._shed([each for each in connections if each.is_active])
+        self._spread([each for each in connections if each.is_active])
         for connection in connections:
             connection.inspect(_SECONDS_BETWEEN_INSPECTIONS, settings.stall_seconds)
-        if (excess := len(connections) - settings.max_connections) > 0:
-            # Refusing newcomers instead would let idle connections lock out the health checks.
-            for connection in [each for each in connections if not each.is_served][:excess]:
-                connection.drop(overloaded("connection (OPSERVE_MAX_CONNECTIONS)"))
+        if len(connections) > settings.max_connections:
+            shed(connections, settings.max_connections, "OPSERVE_MAX_CONNECTIONS")
         if os.getppid() != self._supervisor:
             self.should_exit = True
 
-    def _shed(self, active: list[Connection]) -> None:
+    def _spread(self, active: list[Connection]) -> None:
         """The first worker to wake often accepts a whole pool. A caller told to reconnect tends to get an idle one."""
         surplus = self._service.gateway.metrics.compare_connections(len(active))
-        for connection in active[: min(surplus // 2, _MOST_SHED_AT_ONCE)]:
+        for connection in active[: min(surplus // 2, _MOST_RETIRED_AT_ONCE)]:
             connection.retire()
 
 
@@ -103,7 +102,8 @@ def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:
         for number in _STOP_SIGNALS:
             signal.signal(number, worker.handle_exit)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        worker.run([listener])
+        with logging_without_waiting():
+            worker.run([listener])
     except BaseException:
         logger.exception("A worker failed.")
         os._exit(1)

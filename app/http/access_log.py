@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 from datetime import UTC, datetime
 from json import dumps
 
 from starlette.types import Message, Scope, Send
 
 from app.http.endpoints import Headers
+from app.http.log_stream import STANDARD_OUTPUT, log_stream
 
 _PLAIN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 
@@ -40,5 +40,4 @@ def log_request(scope: Scope, identifier: bytes, status: int, seconds: float, re
         "received_bytes": received,
         "sent_bytes": sent,
     }
-    sys.stdout.write(dumps(record) + "\n")
-    sys.stdout.flush()
+    log_stream(STANDARD_OUTPUT).write(dumps(record) + "\n")

@@ -16,15 +16,21 @@ from uvicorn import Config
 from uvicorn.server import ServerState
 
 from app.errors import HttpError, error_reply, logger
+from app.http.crowding import descriptors_for_connections, shed
 from app.http.cycle import Cycle
+from app.http.sockets import undelivered_bytes, was_reset
 from app.reply import SLICE
+from ops.core.errors import OpError
 
 SLOWEST_BYTES_PER_SECOND = 16_384
 MAX_HEADER_BYTES = 65_536
 MAX_HEADERS = 128
 MAX_PIPELINED = 16
 MAX_UNTAKEN_BYTES = 1 << 18
+# A request may be on its way when the worker stops.
+LAST_IDLE_SECONDS = 0.3
 
+_REPLY_START = b"HTTP/1.1 "
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
@@ -36,10 +42,13 @@ class Connection(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.drained: asyncio.Future[None] | None = None
         """Set while the transport's buffer is full."""
+        self.opened = self.loop.time()
+        self.used = False
+        """Whether it has carried a request, and so may stay idle for long."""
         self._app = config.loaded_app
         self._server: Any = server_state
         self._parser = httptools.HttpRequestParser(self)
-        self._idle_seconds = config.timeout_keep_alive
+        self._idle_seconds: float = config.timeout_keep_alive
         self._retired = server_state.lame_duck or not self._idle_seconds
         self._cycles: deque[Cycle] = deque()
         """The request being answered, and any that were sent without waiting for it."""
@@ -48,11 +57,13 @@ class Connection(asyncio.Protocol):
         self._next: asyncio.Future[None] | None = None
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._expects_continue = self._used = self._paused = self._deaf = False
+        self._expects_continue = self._paused = self._deaf = self._half_closed = False
         self._head_bytes = 0
         """Received since the last byte of a body or the end of a head: headers, or the trailers of a chunked body."""
-        self._untaken = self._moved = 0
-        self._stalled = 0.0
+        self._untaken = self._moved = self._undelivered = 0
+        self._stalled = self._probed_seconds = 0.0
+        self._sent_ahead = 0
+        """How many bytes of the next reply have gone out as probes."""
 
     # What the transport calls
 
@@ -63,6 +74,8 @@ class Connection(asyncio.Protocol):
         task = self.loop.create_task(self._answer_each())
         self._server.tasks.add(task)
         task.add_done_callback(self._server.tasks.discard)
+        if len(self._server.connections) > (most := descriptors_for_connections()):
+            shed(self._server.connections, most, "the limit on open files", newcomer=self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
@@ -88,6 +101,14 @@ class Connection(asyncio.Protocol):
         elif self._untaken > MAX_UNTAKEN_BYTES and not self._paused and not self.transport.is_closing():
             self._paused = True
             self.transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        """Returns whether to stay open: a caller that has finished sending may still be reading."""
+        if self.is_served:
+            self._half_closed = True
+            self._hear_no_more()
+            self._probe(0)
+        return self._half_closed
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()
@@ -146,7 +167,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if (cycle := self._arriving) is None:
             return
-        self._arriving, self._headers, self._head_bytes, self._stalled, self._used = None, [], 0, 0.0, True
+        self._arriving, self._headers, self._head_bytes, self._stalled, self.used = None, [], 0, 0.0, True
         cycle.received = True
         if not cycle.chunks:
             cycle.chunks.append(b"")
@@ -213,7 +234,23 @@ class Connection(asyncio.Protocol):
         for name, value in (*self._server.default_headers, *headers):
             lines += (name, b": ", value, b"\r\n")
         lines.append(b"\r\n" if keep_alive else b"connection: close\r\n\r\n")
+        if self._sent_ahead:
+            lines[0], self._sent_ahead, self._probed_seconds = lines[0][self._sent_ahead :], 0, 0.0
         return b"".join(lines)
+
+    def _probe(self, elapsed: float) -> None:
+        """A caller that has left looks like one that has half-closed, until it is sent something and resets.
+
+        All replies begin alike, so those bytes can go ahead: one now, and the others at growing intervals.
+        """
+        if not self._cycles or self._cycles[0].replying or self.transport.is_closing():
+            return
+        self._probed_seconds += elapsed
+        if self._probed_seconds >= 2**self._sent_ahead - 1 and self._sent_ahead < len(_REPLY_START):
+            self.transport.write(_REPLY_START[self._sent_ahead :][:1])
+            self._sent_ahead += 1
+        elif was_reset(self.transport):
+            self.transport.abort()
 
     def _abandon(self) -> None:
         for cycle in self._cycles:
@@ -231,16 +268,24 @@ class Connection(asyncio.Protocol):
             cycle.keep_alive = cycle.keep_alive and cycle.replying
 
     def shutdown(self) -> None:
-        """Close after the reply that is being made, or now."""
-        if self._cycles:
+        """Close after the reply to a request of which anything has arrived, or else in a moment."""
+        self._retired, self.used, self._idle_seconds = True, True, min(self._idle_seconds, LAST_IDLE_SECONDS)
+        if self._cycles and not self._url:
             self._cycles[-1].keep_alive = False
-        else:
-            self.transport.close()
+
+    @property
+    def is_open(self) -> bool:
+        return not self.transport.is_closing()
 
     @property
     def is_served(self) -> bool:
         """Whether a whole request has arrived and is being answered."""
         return bool(self._cycles) and self._cycles[0].received
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether part of a request has arrived."""
+        return bool(self._arriving or self._head_bytes or self._url)
 
     @property
     def is_active(self) -> bool:
@@ -249,20 +294,22 @@ class Connection(asyncio.Protocol):
 
     def inspect(self, elapsed: float, patience: float) -> None:
         """Called now and then. Drops a caller that has kept us waiting, to send or to read, beyond `patience`."""
-        moved, self._moved = self._moved, 0
-        unread = self.transport.get_write_buffer_size() > 0
+        if self._half_closed:
+            self._probe(elapsed)
+        unread = undelivered_bytes(self.transport)
+        moved, self._moved, self._undelivered = self._moved + max(self._undelivered - unread, 0), 0, unread
         if not unread and (self.is_served or self._paused):
             self._stalled = 0.0
             return
         self._stalled = max(0.0, self._stalled + elapsed - moved / SLOWEST_BYTES_PER_SECOND)
-        if self._used and not (unread or self._arriving or self._head_bytes):
+        if self.used and not (unread or self.is_sending):
             if self._stalled > self._idle_seconds:
                 self.transport.close()
         elif self._stalled > patience:
             detail = f"The request arrived too slowly for {patience:g} seconds (OPSERVE_STALL_SECONDS)."
             self.drop(HttpError(408, "request_timeout", detail))
 
-    def drop(self, error: HttpError) -> None:
+    def drop(self, error: OpError) -> None:
         """End the connection, with the error as its reply unless a reply is under way or has been given."""
         cycle = self._cycles[0] if self._cycles else self._arriving
         self._abandon()

@@ -1,14 +1,24 @@
 """One request and its reply on a connection, as the ASGI application sees them."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Protocol
 
 from starlette.types import Message, Scope
 
 from opserve.packing import JOINED_BYTES, Chunks
 
-if TYPE_CHECKING:
-    from app.http.connection import Connection
+
+class Channel(Protocol):
+    """What a cycle needs of its connection."""
+
+    loop: asyncio.AbstractEventLoop
+    transport: asyncio.Transport
+    drained: asyncio.Future[None] | None
+
+    def taken(self, count: int) -> None: ...
+
+    def head(self, status: int, headers: Iterable[tuple[bytes, bytes]], keep_alive: bool) -> bytes: ...
 
 
 class Cycle:
@@ -19,7 +29,7 @@ class Cycle:
         "replying", "scope",
     )  # fmt: skip
 
-    def __init__(self, connection: "Connection", scope: Scope, keep_alive: bool, expects_continue: bool) -> None:
+    def __init__(self, connection: Channel, scope: Scope, keep_alive: bool, expects_continue: bool) -> None:
         self._connection = connection
         self._held: Chunks = []
         self._waiter: asyncio.Future[None] | None = None
@@ -35,7 +45,7 @@ class Cycle:
 
     async def receive(self) -> Message:
         connection = self._connection
-        if self.expects_continue and not self.gone:
+        if self.expects_continue and not (self.gone or self.received):
             self.expects_continue = False
             connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not (self.chunks or self.gone or self.answered):

@@ -84,7 +84,7 @@ def test_one_that_raises_fails_only_its_own_request(served):
             target(inputs)
         assert caught.value.status == 500
         assert "private" not in caught.value.detail
-    assert "Traceback" in server.log and "RuntimeError: a private detail" in server.log
+    wait_until(lambda: "Traceback" in server.log and "RuntimeError: a private detail" in server.log)
     assert client.op("Moody")(1) in workers == server.workers
 
 
