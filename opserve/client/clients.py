@@ -4,16 +4,17 @@ import asyncio
 import functools
 import random
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
-from opserve import __version__
 from opserve.client.bodies import Body, whole_async_body, whole_body
 from opserve.client.errors import ArgumentError, BadReplyError, ConnectionFailedError, TimedOutError, status_error
+from opserve.client.headers import common_headers
+from opserve.client.ownership import LoopTransports, ProcessTransports
 from opserve.client.replies import Plan, Result, read_document, read_result
 from opserve.client.requests import listed, request_body
 from opserve.client.targets import Document, Gradients, Message, Named, Op, Outputs, Planned, Reader, Target, Values
@@ -29,27 +30,41 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = httpx.Timeout(130, connect=5)
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 30.0
-# Gathering thousands of calls should overflow neither the server's queue nor this process's open files.
-CONCURRENT_CALLS = 32
+# A proxy lost its replica, or the server is full. The service stores nothing, so any request is safe to repeat.
+RETRIED_STATUSES = (502, 503)
 
 
 class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing]):
-    def __init__(self, url: str, api_key: str | None, timeout: float | httpx.Timeout | None, retries: int) -> None:
-        self._base = base = _base_url(url)
-        self._url_of = functools.lru_cache(1024)(lambda path: httpx.URL(f"{str(base).rstrip('/')}/{path.lstrip('/')}"))
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        headers: Mapping[str, str] | None,
+        timeout: float | httpx.Timeout | None,
+        retries: int,
+    ) -> None:
+        self._base = _base_url(url)
+        self._headers = common_headers(self._base.netloc, api_key, headers or {})
+        self._get_headers = httpx.Headers(self._headers)
         self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
         self._retries = retries
-        headers = [(b"host", base.netloc), (b"user-agent", f"opserve/{__version__}".encode())]
-        if key := (api_key or "").strip():
-            if not key.isprintable():
-                raise ArgumentError("The API key holds a line break or another character that no header can carry.")
-            headers.append((b"authorization", f"Bearer {key}".encode()))
-        self._get_headers = httpx.Headers(headers)
+        self._make_caches()
+
+    def _make_caches(self) -> None:
+        prefix, headers = str(self._base).rstrip("/"), self._headers
+        self._url_of = functools.lru_cache(1024)(lambda path: httpx.URL(f"{prefix}/{path.lstrip('/')}"))
         self._post_headers = functools.lru_cache(256)(
             lambda length: httpx.Headers(
                 [*headers, (b"content-type", b"application/msgpack"), (b"content-length", b"%d" % length)]
             )
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_url_of", "_post_headers")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_caches()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._base)!r})"
@@ -106,12 +121,14 @@ class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing
         spent = attempt >= self._retries
         pause = FIRST_PAUSE * 2.0 ** min(attempt, 16)
         if isinstance(outcome, httpx.Response):
-            if spent or outcome.status_code != 503:
+            if spent or outcome.status_code not in RETRIED_STATUSES:
                 raise status_error(outcome.status_code, body)
             if (asked := outcome.headers.get("retry-after", "")).isdecimal():
                 pause = max(pause, float(asked))
         elif isinstance(outcome, httpx.TimeoutException) and not isinstance(outcome, httpx.ConnectTimeout):
             raise TimedOutError(f"{self._base} did not answer within the time-out.") from outcome
+        elif isinstance(outcome, httpx.DecodingError):
+            raise BadReplyError(f"The compressed reply of {self._base} is damaged: {outcome}") from outcome
         elif spent:
             cause = str(outcome).rstrip(".") or type(outcome).__name__
             raise ConnectionFailedError(f"The connection to {self._base} failed: {cause}.") from outcome
@@ -126,10 +143,10 @@ class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing
 
 
 class Client(_BaseClient[Any, dict[str, Array], Result, Plan, dict[str, Any], list[dict[str, Any]]]):
-    """A connection to an opserve service, which threads may share.
+    """A connection to an opserve service, which threads may share. It can be forked, copied and pickled.
 
-    `timeout` is the longest silence in seconds. A 503 or a lost connection is tried again `retries` times.
-    `transport` is any httpx transport, for a proxy or certificates of your own.
+    `timeout` is the longest silence in seconds. A 502, a 503 or a lost connection is tried again `retries` times.
+    `transport` is an httpx transport or a function that makes one, for a proxy or certificates of your own.
     """
 
     def __init__(
@@ -137,18 +154,20 @@ class Client(_BaseClient[Any, dict[str, Array], Result, Plan, dict[str, Any], li
         url: str = DEFAULT_URL,
         *,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
         retries: int = 3,
-        transport: httpx.BaseTransport | None = None,
+        transport: httpx.BaseTransport | Callable[[], httpx.BaseTransport] | None = None,
     ) -> None:
-        super().__init__(url, api_key, timeout, retries)
-        self._transport = transport or (PlainTransport() if self._base.scheme == "http" else httpx.HTTPTransport())
+        super().__init__(url, api_key, headers, timeout, retries)
+        plain = self._base.scheme == "http"
+        self._transports = ProcessTransports(transport or (PlainTransport if plain else httpx.HTTPTransport))
 
     def _exchange(self, request: httpx.Request, read: Reader) -> Any:
         attempt = 0
         while True:
             try:
-                response = self._transport.handle_request(request)
+                response = self._transports.current().handle_request(request)
                 body = whole_body(response)
             except httpx.RequestError as error:
                 pause = self._pause(attempt, error)
@@ -160,7 +179,7 @@ class Client(_BaseClient[Any, dict[str, Array], Result, Plan, dict[str, Any], li
             attempt += 1
 
     def close(self) -> None:
-        self._transport.close()
+        self._transports.close()
 
     def __enter__(self) -> Self:
         return self
@@ -186,22 +205,22 @@ class AsyncClient(
         url: str = DEFAULT_URL,
         *,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
         retries: int = 3,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: httpx.AsyncBaseTransport | Callable[[], httpx.AsyncBaseTransport] | None = None,
     ) -> None:
-        super().__init__(url, api_key, timeout, retries)
+        super().__init__(url, api_key, headers, timeout, retries)
         plain = self._base.scheme == "http"
-        self._transport = transport or (AsyncPlainTransport() if plain else httpx.AsyncHTTPTransport())
-        # A semaphore belongs to one event loop, and a script may call `asyncio.run` more than once.
-        self._in_flight = functools.lru_cache(1)(lambda _loop: asyncio.Semaphore(CONCURRENT_CALLS))
+        self._transports = LoopTransports(transport or (AsyncPlainTransport if plain else httpx.AsyncHTTPTransport))
 
     async def _exchange(self, request: httpx.Request, read: Reader) -> Any:
         attempt = 0
         while True:
+            transport, in_flight, _ = await self._transports.current()
             try:
-                async with self._in_flight(asyncio.get_running_loop()):
-                    response = await self._transport.handle_async_request(request)
+                async with in_flight:
+                    response = await transport.handle_async_request(request)
                     body = await whole_async_body(response)
             except httpx.RequestError as error:
                 pause = self._pause(attempt, error)
@@ -213,7 +232,7 @@ class AsyncClient(
             attempt += 1
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        await self._transports.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -46,6 +46,7 @@ class ReplyReader:
         self._head_bytes = 0
         self._length: int | None = None
         self._chunked = False
+        self._encoded = False
         self._parsed = bytearray()
         self._direct: memoryview | None = None
         self._complete = False
@@ -63,6 +64,8 @@ class ReplyReader:
         if not self._complete:
             return None
         body = memoryview(self._parsed) if self._direct is None else self._direct
+        if self._encoded:  # httpx inflates it.
+            return httpx.Response(self._status, headers=self._headers, stream=httpx.ByteStream(bytes(body)))
         # Only a refusal's headers are ever read, and httpx is slow to take them in.
         return httpx.Response(self._status, headers=None if self._status == 200 else self._headers, stream=Body([body]))
 
@@ -97,6 +100,8 @@ class ReplyReader:
             self._length = int(value)
         elif name == b"transfer-encoding":
             self._chunked = True
+        elif name == b"content-encoding":
+            self._encoded = True
 
     def on_headers_complete(self) -> None:
         assert self._parser

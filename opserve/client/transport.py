@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import os
 import socket
 import time
 
@@ -19,15 +18,14 @@ class _Pool:
     """The idle connections to one server. Threads share it through the deque's atomic methods."""
 
     def __init__(self) -> None:
-        self._idle: collections.deque[tuple[socket.socket, float, int]] = collections.deque()
+        self._idle: collections.deque[tuple[socket.socket, float]] = collections.deque()
 
     def take(self) -> socket.socket | None:
         try:
-            connection, since, owner = self._idle.pop()
+            connection, since = self._idle.pop()
         except IndexError:
             return None
-        # After a fork, two processes on one connection would get each other's replies.
-        if time.monotonic() - since < _IDLE_SECONDS and owner == os.getpid():
+        if time.monotonic() - since < _IDLE_SECONDS:
             return connection
         connection.close()
         self.clear()
@@ -35,7 +33,7 @@ class _Pool:
 
     def give(self, connection: socket.socket, reusable: bool) -> None:
         if reusable:
-            self._idle.append((connection, time.monotonic(), os.getpid()))
+            self._idle.append((connection, time.monotonic()))
         else:
             connection.close()
 

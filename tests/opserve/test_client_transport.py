@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import gzip
 import http.server
 import socket
 import threading
+import zlib
 
+import httpx
 import msgspec
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from opserve.client import clients
 VALUES = np.arange(20_000, dtype=np.float32)
 BODY = msgspec.msgpack.encode({"outputs": [{"name": "Y", "dtype": "float32", "shape": [20_000], "data": VALUES.data}]})
 BUSY = b'{"status": 503, "code": "overloaded", "detail": "The server is full."}'
+GZIPPED = b"Content-Encoding: gzip\r\n"
 SILENCE = None
 
 
@@ -78,8 +82,10 @@ def call(request):
         b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
         b"HTTP/1.1 103 Early Hints\r\nLink: </>\r\n\r\n" + GOOD,
         reply(200, BODY, b"Set-Cookie: %b\r\n" % (b"a" * 9000)),
+        reply(200, gzip.compress(BODY), GZIPPED),
+        reply(200, zlib.compress(BODY), b"Content-Encoding: deflate\r\n"),
     ],
-    ids=["chunked", "until closed", "interim", "long head"],
+    ids=["chunked", "until closed", "interim", "long head", "gzip", "deflate"],
 )
 def test_every_framing_is_read_behind_a_prefix(call, answer):
     with scripted(answer) as (url, seen):
@@ -102,7 +108,10 @@ def test_a_lost_connection_and_a_503_are_tried_again_with_back_off(call, pauses)
         ([reply(503, BUSY)] * 2, opserve.UnavailableError, "^The server is full.$"),
         ([GOOD[:-1]] * 2, opserve.ConnectionFailedError, "before its reply was complete"),
         ([b"SSH-2.0\r\n"] * 2, opserve.ConnectionFailedError, "not valid HTTP"),
-        ([reply(502, b"<h1>Bad\nGateway</h1>")], opserve.ServerError, "502: <h1>Bad Gateway</h1>"),
+        ([reply(502, b"<h1>Bad\nGateway</h1>")] * 2, opserve.ServerError, "502: <h1>Bad Gateway</h1>"),
+        ([reply(504, b"")], opserve.ServerError, "504"),
+        ([reply(503, gzip.compress(BUSY), GZIPPED)] * 2, opserve.UnavailableError, "^The server is full.$"),
+        ([reply(200, BODY, GZIPPED)], opserve.BadReplyError, "is damaged"),
         ([reply(301, b"")], opserve.StatusError, "301"),
         ([reply(200, b"<html>")], opserve.BadReplyError, "does not answer as opserve does"),
         ([reply(200, BODY.replace(b"float32", b"float64"))], opserve.BadReplyError, "takes 160000 bytes"),
@@ -112,6 +121,43 @@ def test_failures(call, replies, error, message):
     with scripted(*replies) as (url, seen), pytest.raises(error, match=message):
         call(url, retries=1)
     assert len(seen) == len(replies)
+
+
+def test_the_502_of_a_proxy_that_lost_its_replica_is_tried_again(call, pauses):
+    with scripted(reply(502, b"{}", b"Retry-After: 1\r\n"), GOOD) as (url, _):
+        np.testing.assert_array_equal(call(url), VALUES)
+    assert 1 <= pauses[0] <= 1.5
+
+
+def test_headers_go_with_every_request():
+    seen = []
+    transport = httpx.MockTransport(lambda request: seen.append(request.headers) or httpx.Response(404))
+    client = Client(api_key="k", headers={"X-Tenant": "blue\n", "User-Agent": "mine"}, transport=transport)
+    for ask in (client.models, client.op("Relu")):
+        with pytest.raises(opserve.NotFoundError):
+            ask()
+    sent = [(headers["x-tenant"], headers["user-agent"], headers["authorization"]) for headers in seen]
+    assert sent == [("blue", "mine", "Bearer k")] * 2
+
+
+def test_a_header_reaches_the_server(call, server):
+    with pytest.raises(opserve.AccessError):
+        call(server.url, headers={"Origin": "https://elsewhere.example"})
+
+
+@pytest.mark.parametrize(
+    ("headers", "message"),
+    [
+        ({"X-A": "1\r\nX-B: 2"}, "line break"),
+        ({"X-A: 1\r\nX-B": "2"}, "name of a header"),
+        ({"X-A": 1}, "must be text"),
+        ({"Content-Length": "1"}, "cannot be given"),
+        ({"Authorization": "Basic a"}, "only one"),
+    ],
+)
+def test_a_header_that_would_corrupt_the_request_is_refused(headers, message):
+    with pytest.raises(opserve.ArgumentError, match=message):
+        Client(api_key="k", headers=headers)
 
 
 def test_a_time_out_is_not_tried_again(call, pauses):
