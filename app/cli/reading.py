@@ -53,13 +53,19 @@ def read_json(name: str) -> Any:
         raise _misuse(f"{source} is not JSON: it is neither UTF-8 nor UTF-16 text.") from None
 
 
-def _read_arrays(name: str) -> Array | dict[str, Array]:
+def _read_arrays(name: str, key: str | None) -> Array | dict[str, Array | None]:
+    """With a key, the other arrays of an archive are only named. They may be huge, or hold anything."""
     try:
         with open(name, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return _usable(loaded, name)
-            return {key: _usable(loaded[key], f"{quoted(key)} in {name}") for key in loaded.files}
+            return {
+                each: _usable(loaded[each], f"{quoted(each)} in {name}")
+                if key in (None, each) or len(loaded) == 1
+                else None
+                for each in loaded.files
+            }
     except (CommandError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in zipfile, zlib or the tokenizer, each in its own way.
@@ -82,10 +88,10 @@ def _usable(array: Any, source: str) -> Array:
     return array.astype(BY_NAME[NAMES[native]], order="C", copy=False)
 
 
-def _contents(value: str) -> tuple[Any, dict[str, Any] | None]:
+def _contents(value: str, key: str | None = None) -> tuple[Any, dict[str, Any] | None]:
     """The one tensor that the text stands for, or else its several tensors by name."""
     if value.lower().endswith((".npy", ".npz")):
-        found = _read_arrays(value)
+        found = _read_arrays(value, key)
     elif value == "-" or value.lower().endswith(".json") or value.startswith("/dev/"):
         found = read_json(value)
     elif _INLINE.fullmatch(value):
@@ -153,7 +159,7 @@ def _read_argument(argument: str) -> list[tuple[str | None, Any]]:
     name, dtype, value, key = parts.groups()
     if name and Path(argument[:255]).is_file():  # Such as runs/lr=0.1/x.npy.
         name, dtype, value, key = None, None, argument, None
-    tensor, several = _contents(value)
+    tensor, several = _contents(value, key or name)
     if several is None:
         found = [(name, tensor)]
     elif key is None and name is None:

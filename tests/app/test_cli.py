@@ -172,6 +172,12 @@ def test_files_as_people_save_them(anywhere, monkeypatch):
         assert_array_equal(anywhere(f"run Neg {argument} --json").arrays()["Y"].astype(float), -X)
 
 
+@pytest.mark.parametrize("argument", ["mixed.npz:X", "X=mixed.npz", "X=mixed.npz:X"])
+def test_only_the_chosen_array_of_an_archive_is_read(anywhere, argument):
+    np.savez("mixed.npz", labels=["cat", "dog"], X=X, phases=[1j], notes=np.array([Unpickled()]))
+    assert_array_equal(anywhere(f"run Neg {argument} --json").arrays()["Y"], -X)
+
+
 @pytest.mark.parametrize("suffix", ["npz", "npy", "json"])
 def test_a_saved_result_can_be_read_again(cli, suffix):
     assert cli(f"run Neg bfloat16:[1,NaN] --save y.{suffix}").code == 0
