@@ -18,6 +18,9 @@ from ops.runtime.budget import AbandonedError
 FREE_BYTES = 1 << 16
 _ALIGNMENT = 64
 _JOINED_CHUNKS = 32
+_GZIP_MAGIC = b"\x1f\x8b"
+# Empty members take time, and never reach the limit on size. bgzip writes this many for 4 GiB.
+_MAX_MEMBERS = 1 << 16
 
 
 def _too_large(limit: int, what: str = "The body") -> LimitError:
@@ -114,20 +117,27 @@ def inflate(body: Body, encoding: bytes, limit: int, claim: Claim) -> Body:
     if name not in (b"gzip", b"x-gzip", b"deflate"):
         detail = f"The Content-Encoding {quoted(name.decode('latin-1'))} is neither gzip nor deflate."
         raise HttpError(415, "unsupported_encoding", detail)
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    view, pieces, size, step = memoryview(body), [], 0, 16_384
+    view, pieces, size, position, members = memoryview(body), [], 0, 0, 0
     try:
-        # Deflate expands at most about a thousand times, which bounds each piece.
-        for start in range(0, len(view), step):
-            pieces.append(piece := inflater.decompress(view[start : start + step]))
-            size += len(piece)
-            if size > limit:
-                raise _too_large(limit, "The inflated body")
-            claim(2 * len(piece))
-            if inflater.unused_data:
+        # A gzip body is a series of members, as `cat a.gz b.gz` and bgzip write it.
+        while position == 0 or (name != b"deflate" and view[position : position + 2] == _GZIP_MAGIC):
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            if (members := members + 1) > _MAX_MEMBERS:
+                detail = f"The gzip body has more than the fixed limit of {_MAX_MEMBERS:,} members."
+                raise LimitError("body_limit", detail)
+            while not inflater.eof and position < len(view):
+                # Deflate expands at most about a thousand times, which bounds each piece.
+                part = view[position : position + 16_384]
+                pieces.append(piece := inflater.decompress(part))
+                position += len(part) - len(inflater.unused_data)
+                size += len(piece)
+                if size > limit:
+                    raise _too_large(limit, "The inflated body")
+                claim(2 * len(piece))
+            if not inflater.eof:
                 break
     except zlib.error as error:
         raise HttpError(400, "malformed_body", f"The body is not valid {name.decode()}: {error}.") from None
-    if not inflater.eof or inflater.unused_data:
+    if not inflater.eof or position < len(view):
         raise HttpError(400, "malformed_body", f"The {name.decode()} body is cut off, or has bytes after its end.")
     return b"".join(pieces)

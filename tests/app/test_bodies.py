@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 MSGPACK = {"Content-Type": "application/msgpack"}
+GZIP = {"Content-Encoding": "gzip"}
 BODY = b'{"inputs": [[-1, 2]]}'
 
 
@@ -164,8 +165,21 @@ BROKEN = {
     "list as key": (b"\x81\xa6inputs\x81\x90\x01", MSGPACK, 422, "by name"),
     "XML": (BODY, {"Content-Type": "text/xml"}, 415, "text/xml"),
     "brotli": (BODY, {"Content-Encoding": "br"}, 415, "gzip"),
-    "bad gzip": (gzip.compress(BODY)[:-4], {"Content-Encoding": "gzip"}, 400, "cut off"),
+    "bad gzip": (gzip.compress(BODY)[:-4], GZIP, 400, "cut off"),
+    "empty gzip": (b"", GZIP, 400, "cut off"),
+    "second member cut off": (gzip.compress(BODY) + gzip.compress(b" ")[:-4], GZIP, 400, "cut off"),
+    "bytes after gzip": (gzip.compress(BODY) + b"more", GZIP, 400, "after its end"),
+    "endless members": (gzip.compress(b"") * 70_000, GZIP, 413, "members"),
 }
+
+
+@pytest.mark.parametrize("size", [7, 16_384 - 23, 40_000])
+def test_gzip_of_several_members(http, size):
+    """A stored member is 23 bytes longer than its data, so one size ends each where a step of reading ends."""
+    numbers = list(range(20_000))
+    text = json.dumps({"inputs": [numbers]}).encode()
+    members = [gzip.compress(text[start : start + size], 0) for start in range(0, len(text), size)]
+    assert values(http.post("/v1/ops/Relu", content=b"".join(members) + gzip.compress(b""), headers=GZIP)) == numbers
 
 
 @pytest.mark.parametrize("name", BROKEN)

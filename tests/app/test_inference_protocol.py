@@ -31,7 +31,8 @@ def tensor(name, array, binary=True):
 def test_health_and_server_metadata(client):
     assert client.is_server_live()
     assert client.is_server_ready()
-    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    # model_repository would promise load and unload.
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration", "parameters"]
     assert client.is_model_ready("Tanh")
     assert client.is_model_ready("dense.gradient", "1")
     assert not client.is_model_ready("dense", "2")
@@ -51,6 +52,7 @@ def test_model_metadata_config_and_index(client):
     names = {entry["name"] for entry in client.get_model_repository_index()}
     assert {"dense", "dense.gradient", "Tanh", "Tanh.gradient", "TanhGradient"} <= names
     assert "TanhGradient.gradient" not in names
+    assert {"name": "dense", "version": "1", "state": "READY", "reason": ""} in client.get_model_repository_index()
 
 
 @pytest.mark.parametrize("binary_in", [True, False])
@@ -158,6 +160,23 @@ def test_a_loaded_model_wins_a_clash(models_folder, tmp_path):
 @pytest.mark.parametrize(("model", "name"), [("Relu", "X"), ("dense", "x")])
 def test_mlservers_hint_is_no_attribute(client, model, name):
     assert client.infer(model, [tensor(name, X)], parameters={"content_type": "np"}).get_response()["outputs"]
+
+
+@pytest.mark.parametrize("headers", [None, {"x-request-id": "7"}])
+@pytest.mark.parametrize(("model", "name", "output"), [("Neg", "X", "Y"), ("dense", "x", "y")])
+def test_a_request_as_mlserver_writes_it(http, model, name, output, headers):
+    hints = {"content_type": "np", "headers": headers}
+    given = {"name": name, "shape": [1, 3], "datatype": "FP32", "parameters": hints, "data": [None, 0.0, 2.0]}
+    request = {"id": None, "parameters": hints, "inputs": [given], "outputs": [{"name": output, "parameters": hints}]}
+    (result,) = http.post(f"/v2/models/{model}/infer", json=request).json()["outputs"]
+    np.testing.assert_array_equal(np.array(result["data"], float), [np.nan, 0, -2] if model == "Neg" else [np.nan] * 2)
+
+
+def test_null_is_no_integer(http):
+    given = {"name": "X", "shape": [2], "datatype": "INT32", "data": [1, None]}
+    reply = http.post("/v2/models/Neg/infer", json={"inputs": [given]})
+    assert reply.status_code == 422
+    assert "is null, not a number" in reply.json()["error"]
 
 
 @pytest.mark.parametrize(

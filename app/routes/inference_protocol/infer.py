@@ -1,6 +1,7 @@
 """An inference request rewritten as a /v1 envelope, and the results written back in the protocol's form."""
 
 import functools
+import math
 import zlib
 from collections.abc import Container
 from typing import Annotated, Any, NamedTuple, NotRequired
@@ -20,28 +21,36 @@ from ops.core.schema import Op
 from ops.graph.model import Model
 from ops.graph.plan import Plan
 from ops.runtime.budget import checkpoint
-from opserve.dtypes import PROTOCOL_NAMES, Array
+from opserve.dtypes import FLOATS, PROTOCOL_NAMES, Array
 from opserve.packing import Chunks, Gap, json_form, raw_bytes
 
 HEADER_LENGTH = b"inference-header-content-length"
-# Parameters that are no attributes, unless an op declares them: Triton's own, and MLServer's hint.
+# Parameters that are no attributes, unless an op declares them: Triton's own, and MLServer's.
 _RESERVED = frozenset(
-    {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "content_type"}
+    {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
+    | {"content_type", "headers"}
 )
+_FLOAT_NAMES = frozenset(PROTOCOL_NAMES[dtype] for dtype in FLOATS)
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _STRICT = ConfigDict(extra="forbid", strict=True)
 
 
 @with_config(_STRICT)
-class InputParameters(TypedDict, total=False):
-    binary_data_size: Annotated[int, Field(ge=0)]
-    content_type: str | None  # MLServer's clients send this hint.
+class _Hints(TypedDict, total=False):
+    """What MLServer's clients send with each tensor."""
+
+    content_type: str | None
+    headers: dict[str, Any] | None
 
 
 @with_config(_STRICT)
-class OutputParameters(TypedDict, total=False):
+class InputParameters(_Hints, total=False):
+    binary_data_size: Annotated[int, Field(ge=0)]
+
+
+@with_config(_STRICT)
+class OutputParameters(_Hints, total=False):
     binary_data: bool
-    content_type: str | None
 
 
 @with_config(_STRICT)
@@ -142,6 +151,8 @@ def _tensors(inputs: list[InferenceInput], tail: memoryview) -> dict[str, Any]:
             if data is not None:
                 raise OpError("invalid_request", f"The input {quoted(name)} has both data and binary_data_size.")
             data, position = tail[position : position + size], position + size
+        elif type(data) is list and given["datatype"] in _FLOAT_NAMES and not all(data) and None in data:
+            data = [math.nan if item is None else item for item in data]  # As MLServer's clients write NaN.
         tensors[name] = {"dtype": given["datatype"], "shape": given["shape"], "data": data}
     if position != len(tail):
         detail = f"The inputs' binary_data_size add up to {position} bytes, but {len(tail)} follow the JSON."

@@ -19,7 +19,7 @@ router = APIRouter(prefix="/v2", tags=["inference protocol"])
 class ServerMetadata(BaseModel):
     name: str = "opserve"
     version: str = opserve.__version__
-    extensions: list[str] = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
+    extensions: list[str] = ["binary_tensor_data", "model_configuration", "parameters"]
 
 
 class TensorMetadata(BaseModel):
@@ -43,6 +43,7 @@ class IndexEntry(BaseModel):
     name: str
     version: str
     state: str = "READY"
+    reason: str = ""
 
 
 @router.get("")
