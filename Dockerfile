@@ -1,4 +1,4 @@
-# Any image with Python 3.11 and its venv module will do.
+# Any image with sh, Python 3.11 and its venv module will do.
 ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build
@@ -14,12 +14,14 @@ RUN /opt/opserve/bin/pip install --no-deps . && /opt/opserve/bin/pip uninstall -
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/opserve /opt/opserve
-RUN mkdir /models
+COPY deploy/healthcheck.py /opt/opserve/
+RUN mkdir /models && chmod a+r /opt/opserve/healthcheck.py
 # On this address the service starts only with OPSERVE_API_KEY, or with --no-auth.
 ENV PATH=/opt/opserve/bin:$PATH OPSERVE_HOST=0.0.0.0 OPSERVE_PORT=8000 OPSERVE_MODELS=/models
 USER 10001:10001
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=120s CMD ["python3", "-c", \
-    "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['OPSERVE_PORT'])); c.request('GET', '/readyz'); sys.exit(c.getresponse().status != 200)"]
-ENTRYPOINT ["opserve"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=120s CMD ["python3", "/opt/opserve/healthcheck.py"]
+# Flags with no command before them are those of `serve`.
+ENTRYPOINT ["sh", "-c", \
+    "case $1 in -h | --help | --version) ;; -*) set -- serve \"$@\" ;; esac; exec opserve \"$@\"", "opserve"]
 CMD ["serve"]

@@ -9,7 +9,12 @@ services:
       # Long enough for the proxy's health checks to notice.
       OPSERVE_DRAIN_SECONDS: 2
     volumes:
-      - ${OPSERVE_MODELS:-./models}:/models:ro
+      # The short form would take a bare `models` for the name of a volume.
+      - type: bind
+        source: ${OPSERVE_MODELS:-./models}
+        target: /models
+        read_only: true
+        bind: {create_host_path: true}
     deploy:
       replicas: 2
       resources:

@@ -8,6 +8,7 @@ from pathlib import Path
 from app.settings import MIB, Settings
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+_MOST_UNTIL_GLIBC_2_34 = 32 * MIB
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -19,7 +20,9 @@ def kept_bytes(settings: Settings) -> int:
 def keep_freed_memory(limit: int) -> None:
     """Have glibc serve blocks up to a quarter of `limit` from one heap, and leave `limit` bytes free on it."""
     if _glibc:
-        _glibc.mallopt(_M_MMAP_THRESHOLD, limit // 4)
+        # The other settings stop glibc from raising this one by itself, so a refusal would leave it at 128 KiB.
+        if not _glibc.mallopt(_M_MMAP_THRESHOLD, limit // 4):
+            _glibc.mallopt(_M_MMAP_THRESHOLD, _MOST_UNTIL_GLIBC_2_34)
         _glibc.mallopt(_M_TRIM_THRESHOLD, limit)
         _glibc.mallopt(_M_TOP_PAD, 4 * MIB)
         _glibc.mallopt(_M_ARENA_MAX, 1)

@@ -18,6 +18,7 @@ import uvicorn
 
 from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
 from app.errors import logger
+from app.forking import before_fork
 from app.http.connection import Connection
 from app.http.crowding import shed
 from app.http.log_stream import logging_without_waiting
@@ -49,7 +50,7 @@ class _Worker(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 # Longer than a proxy keeps an idle connection, so that the proxy is the one to close it.
-                timeout_keep_alive=0 if service.gateway.loading else 75,
+                timeout_keep_alive=0 if service.gateway.loading else settings.keep_alive_seconds,
                 timeout_graceful_shutdown=int(settings.max_seconds + settings.stall_seconds) + 1,
             )
         )
@@ -112,8 +113,10 @@ def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:
 
 def _listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    # Docker forwards a published port over IPv4, so `::` must take both kinds.
+    both = family == socket.AF_INET6 and not settings.host.strip(":0") and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         raise StartError(f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}.") from None
 
@@ -134,7 +137,7 @@ def _load(settings: Settings, listener: socket.socket) -> Service:
     try:
         from ops.onnx.loading import load_models
 
-        return Service(settings, load_models(settings.models, settings.expose_internals))
+        return Service(settings, before_fork(load_models, settings.models, settings.expose_internals))
     finally:
         os.kill(pid, signal.SIGTERM)
         os.waitpid(pid, 0)

@@ -70,7 +70,7 @@ def available_cpus() -> int:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, hide_input_in_errors=True)
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
+    host: str = Field("127.0.0.1", description="The address to listen on; `::` is every address, IPv4 and IPv6.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     workers: NonNegativeInt = Field(0, description="Worker processes; 0 is one for each CPU and each 2 GiB of memory.")
     threads: NonNegativeInt = Field(
@@ -104,6 +104,9 @@ class Settings(BaseSettings):
     max_queue: NonNegativeInt = Field(64, description="Requests that may wait for memory or a thread in each worker.")
     queue_seconds: NonNegativeFloat = Field(5, description="How long a request may wait there.")
     stall_seconds: PositiveFloat = Field(30, description="How long a caller may send or read slower than 16 KiB/s.")
+    keep_alive_seconds: NonNegativeInt = Field(
+        75, description="How long an idle connection stays open; set it above your load balancer's time."
+    )
     drain_seconds: NonNegativeFloat = Field(1, description="How long to go on accepting, unready, after SIGTERM.")
 
     @model_validator(mode="after")

@@ -34,7 +34,13 @@ class PluginError(Exception):
 
 
 def load_plugins(files: Iterable[Path] = ()) -> list[Op]:
-    """Register the ops of every installed plug-in and of these files, and return them. Call it once."""
+    """Register and check the ops of every installed plug-in and of these files, and return them. Call it once."""
+    added = register_plugins(files)
+    check_plugins(added)
+    return added
+
+
+def register_plugins(files: Iterable[Path]) -> list[Op]:
     known = set(all_ops())
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         with _blaming(f"{entry.name} ({entry.value})"):
@@ -45,13 +51,15 @@ def load_plugins(files: Iterable[Path] = ()) -> list[Op]:
             _run_file(path)
         if len(all_ops()) == count:
             raise PluginError(f"The plug-in {path} declares no op. Decorate a function with ops.pointwise or ops.op.")
-    # One plug-in's gradient may use another's op, so none is tried until all are loaded.
-    added = [op for op in all_ops() if op not in known]
+    return [op for op in all_ops() if op not in known]
+
+
+def check_plugins(added: list[Op]) -> None:
+    """Try each op. One plug-in's gradient may use another's op, so all must be registered first."""
     for op in sorted(added, key=lambda op: op.gradient_of is not None):
         _plan_example(op)
         if op.elementwise:
             _check_out_is_filled(op)
-    return added
 
 
 def _run_file(path: Path) -> None:

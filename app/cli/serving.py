@@ -5,10 +5,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from app.cli.failure import MISUSED, CommandError
+from app.forking import before_fork
 from app.server import StartError, serve
 from app.settings import Settings
 from ops.graph.model import ModelError
-from ops.plugins import PluginError, load_plugins
+from ops.plugins import PluginError, check_plugins, register_plugins
 
 
 def start(**options: Any) -> None:
@@ -19,7 +20,8 @@ def start(**options: Any) -> None:
     except ValidationError as failure:
         raise CommandError("\n".join(_complaint(error, given) for error in failure.errors()), MISUSED) from None
     try:
-        load_plugins(settings.plugin)
+        if added := register_plugins(settings.plugin):
+            before_fork(check_plugins, added)
         serve(settings)
     except (PluginError, StartError, ModelError) as error:
         raise CommandError(str(error)) from error

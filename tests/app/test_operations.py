@@ -7,9 +7,9 @@ import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from app import settings
@@ -38,7 +38,7 @@ def client(pair):
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
-        wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         yield
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from app.engine.admission import LONG_LANES
@@ -108,7 +109,7 @@ def test_work_stops_when_its_caller_has_gone(hold, after):
 
 def test_a_body_holds_only_the_memory_that_it_has_sent(small, client):
     x = np.arange(5 * MIB, dtype=np.float32)
-    body, status = packed(x), Path(f"/proc/{small.workers[0]}/statm")
+    body, worker = packed(x), psutil.Process(small.workers[0])
     resident = []
     with contextlib.ExitStack() as stack:
         for count in range(1, 21):
@@ -116,7 +117,7 @@ def test_a_body_holds_only_the_memory_that_it_has_sent(small, client):
             assert client.post("/v1/ops/Neg", content=packed(x[: 2 * MIB]), headers=MSGPACK).status_code == 200
             stack.enter_context(connected(small, head("/v1/ops/Neg", 8 * MIB, MSGPACK) + body[: MIB // 4]))
             wait_until(lambda: metric(client, "in_flight_bytes") == count * MIB // 4)  # noqa: B023
-            resident.append(int(status.read_text().split()[1]) * 4096)
+            resident.append(worker.memory_info().rss)
         assert np.array_equal(first_output(client.post("/v1/ops/Neg", content=body, headers=MSGPACK).content), -x)
     assert resident[-1] - resident[0] < 64 * MIB
 
