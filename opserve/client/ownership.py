@@ -60,9 +60,7 @@ class _Transports(Generic[Transport]):
         self._source: Transport | Callable[[], Transport] = source
 
     def _open(self, loop: Loop | None) -> Transport:
-        source: Any = self._source
-        if not isinstance(source, _TRANSPORTS):
-            source = source()
+        source: Any = self._source() if callable(self._source) else self._source
         transport: Transport = source if _is_first_user(source, loop) else _unconnected(source)
         return transport
 
