@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from app.engine.admission import OverloadedError
 from app.reply import Reply
 from ops.core.errors import KernelError, NotFoundError, OpError, Place
 from ops.runtime.budget import AbandonedError
@@ -48,7 +49,12 @@ def _status(error: OpError | WireError) -> int:
         return error.status
     if error.code.endswith("_limit"):
         return 413
-    statuses: dict[type, int] = {NotFoundError: 404, KernelError: 500, AbandonedError: CALLER_GONE}
+    statuses: dict[type, int] = {
+        NotFoundError: 404,
+        KernelError: 500,
+        OverloadedError: 503,
+        AbandonedError: CALLER_GONE,
+    }
     return statuses.get(type(error), 422)
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+import io
 import os
 import re
 from collections.abc import Callable
@@ -60,22 +61,24 @@ _decode_json = msgspec.json.Decoder().decode
 _DATA_TEXT = re.compile(rb'"data"\s{0,8}:\s{0,8}"')
 _MARK = os.urandom(16).hex()
 _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
-_TEXT_OR_ODD_NUMBER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)|(?<![eE])-0(?![.0-9eE])', re.DOTALL)
+_TEXT = rb'"(?:[^"\\]++|\\.)*+"?'
+_TEXT_OR_ODD_NUMBER = re.compile(rb"(%b)|(NaN|-?Infinity)|(?<![eE])-0(?![.0-9eE])" % _TEXT, re.DOTALL)
+_PARTS_PER_STRETCH = 4096
+# A stretch ends after a comma or a string, and so never within a token.
+_STRETCH = re.compile(rb'(?:[^",]*+(?:,|%b|\Z)){1,%d}+' % (_TEXT, _PARTS_PER_STRETCH), re.DOTALL)
 
 
 def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
     if body[:3] == codecs.BOM_UTF8:
         body = memoryview(body)[3:]
     pieces, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else ([body], {})
-    items = len(body)
     if len(body) > min(UNCOUNTED_BYTES, max_items):
-        items = _count_json_items(pieces, max_items)
-        _account(items, len(body) + 5 * sum(map(len, pieces)), max_items, claim)
+        items, is_plain = _survey_json(pieces, max_items)
+        # The text is copied, perhaps rewritten, and made into strings, which one wide character makes 4 times as long.
+        _account(items, len(body) + (2 if is_plain else 5) * sum(map(len, pieces)), max_items, claim)
     text = b"".join(pieces)
-    # Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0.
-    if _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text):
-        # Valid JSON has at most a key and a value for each item. Any further matches would only take memory.
-        text = _TEXT_OR_ODD_NUMBER.sub(_as_json, text, 2 * items + 1)
+    if _may_have_odd_numbers(text):
+        text = _with_odd_numbers_rewritten(text)
     try:
         message = _decode(_decode_json, text, "JSON")
     except HttpError as error:
@@ -95,6 +98,22 @@ def _place(text: bytes, offset: int, as_sent: bool) -> str:
     """Where a fault lies. Rewriting the text moves its bytes, but not its lines."""
     line = 1 + text.count(b"\n", 0, offset)
     return f" (line {line}, byte {offset})" if as_sent else f" (line {line})"
+
+
+def _may_have_odd_numbers(text: bytes) -> bool:
+    """Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0."""
+    return _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text) is not None
+
+
+def _with_odd_numbers_rewritten(text: bytes) -> bytes:
+    """A stretch at a time, since other threads wait for as long as a regular expression runs."""
+    rewritten = io.BytesIO()
+    for match in _STRETCH.finditer(text):
+        if _may_have_odd_numbers(stretch := match[0]):
+            # Valid JSON has at most one match in each part. Any further ones would only take memory.
+            stretch = _TEXT_OR_ODD_NUMBER.sub(_as_json, stretch, _PARTS_PER_STRETCH)
+        rewritten.write(stretch)
+    return rewritten.getvalue()
 
 
 def _as_json(match: re.Match[bytes]) -> bytes:
@@ -152,16 +171,18 @@ def _restore(message: Any, lifted: dict[str, Base64]) -> None:
             pending += [(value, in_attrs) for value in item]
 
 
-def _count_json_items(pieces: list[Body], max_items: int) -> int:
-    items, window = 0, 1 << 18
+def _survey_json(pieces: list[Body], max_items: int) -> tuple[int, bool]:
+    """The number of items, and whether the text is ASCII without escapes."""
+    items, is_plain, window = 0, True, 1 << 18
     arrays = (np.frombuffer(piece, np.uint8) for piece in pieces)
     for part in (array[start : start + window] for array in arrays for start in range(0, len(array), window)):
         items += int(np.count_nonzero(part == ord(",")) + np.count_nonzero(part == ord("[")))
         # An object with one member holds no comma, and takes as much memory as two items.
         items += 2 * int(np.count_nonzero(part == ord("{")))
+        is_plain = is_plain and bool(part.max() < 128) and ord("\\") not in part
         if items > max_items:
             break
-    return items
+    return items, is_plain
 
 
 # msgpack

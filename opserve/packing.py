@@ -17,6 +17,8 @@ Piece = TypeVar("Piece")
 
 # Up to this size, copying is quicker than handling one more chunk.
 JOINED_BYTES = 16_384
+# Number lists are written in pieces of this many items, which bounds the memory, and the wait of other threads.
+ITEMS_AT_ONCE = 50_000
 # Holds the place of tensor data in an encoded message, and is never sent.
 _MARK = os.urandom(16).hex().encode()
 
@@ -93,12 +95,36 @@ def _base64(array: Array) -> bytes:
     return pybase64.b64encode(raw_bytes(array))
 
 
+def _rows_at_once(shape: tuple[int, ...]) -> int:
+    """How many items of the outermost list make a piece: 0 if even one is too long."""
+    items = 1
+    for size in shape[:0:-1]:
+        items = 1 + size * items
+    return ITEMS_AT_ONCE // items
+
+
 def _msgpack_lists(array: Array) -> bytes:
-    return msgspec.msgpack.encode(nested_lists(array))
+    if not array.ndim or len(array) <= (step := _rows_at_once(array.shape)):
+        return msgspec.msgpack.encode(nested_lists(array))
+    if step:  # Each group loses the header of its own list.
+        groups = (nested_lists(array[start : start + step]) for start in range(0, len(array), step))
+        pieces = [msgspec.msgpack.encode(rows)[1 if len(rows) < 16 else 3 :] for rows in groups]
+    else:
+        pieces = [*map(_msgpack_lists, array)]
+    return b"".join([b"\xdd", len(array).to_bytes(4), *pieces])
+
+
+def _json_lists(array: Array) -> bytes:
+    if not array.ndim or len(array) <= (step := _rows_at_once(array.shape)):
+        return _short_json_lists(array)
+    pieces: list[bytes] = []
+    for start in range(0, len(array), step or 1):
+        pieces += (b",", _short_json_lists(array[start : start + step])[1:-1] if step else _json_lists(array[start]))
+    return b"".join([b"[", *pieces[1:], b"]"])
 
 
 @np.errstate(invalid="ignore")
-def _json_lists(array: Array) -> bytes:
+def _short_json_lists(array: Array) -> bytes:
     if array.ndim and array.size:
         # Floats are written as float64, which every reader parses to exactly the value computed.
         plain = np.array(array, FLOAT64 if array.dtype in FLOATS else array.dtype, order="C")

@@ -1,23 +1,27 @@
-"""One worker's share of memory and threads, lent to requests with a short queue in front."""
+"""One worker's share of memory and threads, lent to requests with a queue in front."""
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Callable
 
 from app.allocator import kept_bytes
-from app.errors import HttpError
 from app.settings import MIB, Settings
+from ops.core.errors import OpError
 
 QUICK_LANES = 4
 LONG_LANES = 8
-BYTES_PER_NUMBER = 40
+# A body or reply up to this size is not charged: the transport holds as much for any connection.
+FREE_BYTES = 1 << 16
 # The interpreter, the libraries and the caches of plans and graphs, in each worker.
 WORKER_BYTES = 192 * MIB
 
 
-def overloaded(what: str) -> HttpError:
-    return HttpError(503, "overloaded", f"The server has no {what} free just now. Try again.")
+class OverloadedError(OpError):
+    """The same request may succeed later."""
+
+
+def overloaded(what: str) -> OverloadedError:
+    return OverloadedError("overloaded", f"The server has no {what} free just now. Try again.")
 
 
 def _unreported(_: int) -> None: ...
@@ -33,7 +37,7 @@ class Pool:
         self._max_queue, self._seconds = settings.max_queue, settings.queue_seconds
         self._report = report
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._waiting: dict[asyncio.Future[None], int] = {}
 
     def try_take(self, amount: int) -> bool:
         with self._lock:
@@ -52,22 +56,28 @@ class Pool:
 
     def _admit(self) -> None:
         # Whoever fits goes ahead, so a small request never waits behind a large one.
-        for amount, turn in list(self._waiting):
-            if not turn.done() and self.try_take(amount):
-                turn.set_result(None)
+        admitted = []
+        for turn, amount in self._waiting.items():
+            if self.used == self.capacity:
+                break
+            if self.used + amount <= self.capacity and self.try_take(amount):
+                admitted.append(turn)
+        for turn in admitted:
+            del self._waiting[turn]
+            turn.set_result(None)
 
     async def take(self, amount: int) -> None:
-        """Wait for `amount`, or raise 503 if the queue is full or the wait is too long."""
+        """Wait for `amount`, or raise OverloadedError if the queue is full or the wait is too long."""
         if self.try_take(amount):
             return
         if len(self._waiting) >= self._max_queue:
             raise overloaded(self.what)
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(entry := (amount, turn))
+        self._waiting[turn] = amount
         try:
             await asyncio.wait([turn], timeout=self._seconds)
         finally:
-            self._waiting.remove(entry)
+            self._waiting.pop(turn, None)
         if not turn.done():
             raise overloaded(self.what)
 
@@ -76,8 +86,7 @@ class Admission:
     """Bodies and work have a pool each, so requests that hold a body can always go on to finish."""
 
     def __init__(self, settings: Settings, weight_bytes: int, report: Callable[[str, int], None]) -> None:
-        # Repacked weights can double a model's size in each worker.
-        usable = (settings.memory * 9 // 10 - weight_bytes) // settings.workers - weight_bytes
+        usable = (settings.memory * 9 // 10 - weight_bytes) // settings.workers  # The workers share the weights.
         share = max(usable - WORKER_BYTES - kept_bytes(settings), 96 * MIB)
         work = max(share * 2 // 3, settings.max_memory or 0)
         self.bodies = Pool("memory for bodies", share // 3, settings, lambda used: report("bodies", used))
@@ -86,8 +95,6 @@ class Admission:
         """Reused memory under bodies that have not wholly arrived. It is resident, but not charged until it is sent."""
         self.quick_lanes = Pool("thread", QUICK_LANES, settings, _unreported)
         self.long_lanes = Pool("thread for large work", LONG_LANES, settings, _unreported)
-        # A job keeps its thread while it waits for a long lane.
-        self.thread_count = QUICK_LANES + LONG_LANES + settings.max_queue
         self.max_memory = int(settings.max_memory or work)
         self.reader_waits = False
         """Whether a request is waiting in the middle of its body. Two could wait for each other."""
@@ -103,11 +110,13 @@ class Loan:
         self.body = 0
         self.work = 0
 
-    def hold_parsed(self, numbers: int) -> None:
-        """Charge for numbers that are held as Python objects, or raise 503."""
-        if not self._admission.bodies.try_take(numbers * BYTES_PER_NUMBER):
-            raise overloaded(self._admission.bodies.what)
-        self.body += numbers * BYTES_PER_NUMBER
+    def try_raise_to(self, work: int) -> bool:
+        """Hold at least this much memory for work, if it is free."""
+        if work > self.work:
+            if not self._admission.work.try_take(work - self.work):
+                return False
+            self.work = work
+        return True
 
     def repay(self) -> None:
         if self.body:

@@ -43,7 +43,7 @@ class Job:
     positional: bool
     """Whether the inputs came as a list."""
     undecoded: dict[int, Place]
-    """The inputs whose long base64 is decoded only to run, so that a refusal does not wait for it."""
+    """The inputs whose long base64 is decoded only once it is needed, so that a refusal does not wait for it."""
 
     repeatable: bool = True
     """False if the reply holds something that no other request will ask for."""
@@ -55,7 +55,17 @@ class Job:
         return plan_key(self.graph, self.wanted, self.inputs, self.seeds)
 
     def plan(self, budget: Budget) -> Plan:
-        return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget)
+        try:
+            return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget)
+        except OpError as error:
+            if error.code != "data_needed" or not self.undecoded:
+                raise
+        # A shape turns out to depend on data.
+        names = list(self.inputs)
+        for index, loc in self.undecoded.items():
+            self.inputs[names[index]] = read_tensor(self.sent[index], loc)
+        self.undecoded = {}
+        return self.plan(budget)
 
     def run(self, plan: Plan) -> list[Array]:
         """The outputs and then the gradients. The job owns its inputs, and may overwrite them."""

@@ -7,15 +7,13 @@ import zlib
 import numpy as np
 from starlette.types import Message, Receive
 
-from app.engine.admission import Admission, Loan, overloaded
+from app.engine.admission import FREE_BYTES, Admission, Loan, overloaded
 from app.errors import HttpError
 from app.http.endpoints import Headers
 from app.parsing import UNCOUNTED_BYTES, Body, Claim
 from ops.core.errors import LimitError, quoted
 from ops.runtime.budget import AbandonedError
 
-# A body that arrives in one piece up to this size is not charged: the transport holds as much for any connection.
-FREE_BYTES = 1 << 16
 _ALIGNMENT = 64
 _JOINED_CHUNKS = 32
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from app.engine.jobs import Job, Verb
+from app.engine.task import ReplySize, ResultWriter
 from app.parsing import BYTES_PER_ITEM, UNCOUNTED_BYTES, Body, Claim
 from app.reply import SLICE, Reply
 from app.settings import Settings
 from ops.core.spec import Spec
 from ops.graph.model import Model
-from ops.graph.plan import Plan
 from opserve.dtypes import Array
+from opserve.packing import ITEMS_AT_ONCE
 
 Headers = dict[bytes, bytes]
 Write = Callable[[list[Array]], Reply]
+Writer = ResultWriter[Reply]
 
 
 class Catalogue(NamedTuple):
@@ -23,21 +25,6 @@ class Catalogue(NamedTuple):
 
     settings: Settings
     models: Mapping[str, Model]
-
-
-class ReplySize(NamedTuple):
-    """Upper estimates, made before anything is computed."""
-
-    encoded: int
-    memory: int
-    """Held while the reply is written, beyond the results themselves."""
-
-
-class Writer(Protocol):
-    def size(self, plan: Plan) -> ReplySize: ...
-
-    def prepare(self, job: Job, plan: Plan) -> Write:
-        """The function from results to a reply. It may be used again, so it must keep neither the job nor the plan."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -78,4 +65,5 @@ def lists_size(results: Sequence[Spec]) -> ReplySize:
             count *= size
         encoded += 256 + 3 * lists + count * (25 if dtype.kind not in "iub" else 3 + 3 * dtype.itemsize)
         items += lists + count
-    return ReplySize(encoded, encoded + items * BYTES_PER_ITEM)
+    # Long lists are written a piece at a time, and then joined.
+    return ReplySize(encoded, 2 * encoded + min(items, ITEMS_AT_ONCE) * BYTES_PER_ITEM)

@@ -11,11 +11,11 @@ from app.engine.admission import Admission, Loan
 from app.errors import CALLER_GONE, HttpError, error_reply
 from app.http.access_log import echoing, log_request, request_id
 from app.http.body import read_body
+from app.http.computing import Computer
 from app.http.endpoints import Catalogue, Endpoint, Route
 from app.http.guard import HEALTH_PATHS, Guard
 from app.http.metrics import OTHER, Metrics
 from app.http.query import check_query
-from app.http.scheduler import Scheduler
 from ops.core.registry import all_ops
 
 REMEMBERED_PATHS = 4096
@@ -36,7 +36,7 @@ class Gateway:
         self._endpoints: dict[str, Endpoint] = {}
         self._describing = describing
         self._guard = Guard(settings)
-        self._scheduler = Scheduler(settings, self.admission)
+        self._computer = Computer(settings, self.admission)
         self._trimmer = Trimmer(kept_bytes(settings))
 
     def _resolve(self, path: str) -> Endpoint | None:
@@ -70,8 +70,8 @@ class Gateway:
                         check_query(scope["query_string"])
                     body = await read_body(receive, headers, self._settings.max_body, self.admission, loan)
                     received = len(body)
-                    reply = self._scheduler.recall(endpoint, headers, body, loan)
-                    reply = reply or await self._scheduler.answer(endpoint, headers, body, loan, receive)
+                    reply = self._computer.recall(endpoint, headers, body, loan)
+                    reply = reply or await self._computer.answer(endpoint, headers, body, loan, receive)
             except Exception as error:
                 reply = error_reply(error, path)
             if reply is None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from app.engine.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
+from app.engine.task import ReplySize
 from app.errors import HttpError
-from app.http.endpoints import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
+from app.http.endpoints import Catalogue, Endpoint, Headers, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
 from app.reply import SLICE, Base64Text, Reply
 from ops.core.errors import NotFoundError, quoted, suggestion

@@ -111,7 +111,7 @@ def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tu
         for op, sources, outputs, attrs, origin in graph.nodes:
             values = trace.add(op, sources, attrs, origin, graph.output_count if graph.op else len(outputs), outputs)
     except OpError as error:
-        if type(error) is OpError and (clash := clashing_dimension(graph, inputs)):
+        if type(error) is OpError and error.code != "data_needed" and (clash := clashing_dimension(graph, inputs)):
             clash.detail += f" {error.detail}"
             raise clash from None
         raise

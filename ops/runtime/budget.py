@@ -22,7 +22,9 @@ class Budget:
     """On the clock of `time.monotonic`."""
     abandoned: bool = False
     reserve: Callable[[int, int], None] | None = None
-    """Told the bytes that the job is about to hold and its work, both in all. It may wait for room, or raise."""
+    """Told the bytes that the job is about to hold and its work, both in all. It raises if there is no room."""
+    meter: Callable[[], None] | None = None
+    """Called at each checkpoint, to charge for work that is known only as it is done. It may raise."""
 
     def check(self, memory: int, work: int) -> None:
         if memory > self.max_memory:
@@ -52,6 +54,8 @@ def checkpoint() -> None:
         return
     if budget.abandoned:
         raise AbandonedError("abandoned", "The caller has gone.")
+    if budget.meter:
+        budget.meter()
     if time.monotonic() - budget.started > budget.max_seconds:
         detail = f"The work ran past the time limit of {budget.max_seconds:g} seconds (OPSERVE_MAX_SECONDS)."
         raise LimitError("time_limit", detail)

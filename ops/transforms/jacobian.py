@@ -43,7 +43,8 @@ class JacobianProgram:
         self._seed = specs[seed]
         self.jacobians = [Spec(specs[value].dtype, self._seed.shape + specs[value].shape) for value in gradients]
         filling = sum(spec.size for spec in self.jacobians) * WORK_PER_ELEMENT
-        self.work = self._forward.work + self._seed.size * (self._backward.work + WORK_PER_CALL) + filling
+        row = self._backward.work + WORK_PER_CALL + len(gradients) * WORK_PER_CALL // 8  # Each gradient is stored.
+        self.work = self._forward.work + self._seed.size * row + filling
         self.memory = (
             self._forward.memory + self._backward.memory + sum(spec.nbytes for spec in (self._seed, *self.jacobians))
         )

@@ -10,9 +10,10 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from app.engine.jobs import Job, Verb, model_job, op_job
+from app.engine.task import ReplySize
 from app.envelope import MAX_NAMES, Name, validated
 from app.errors import HttpError
-from app.http.endpoints import Catalogue, Endpoint, Headers, ReplySize, Route, Write, Writer, bytes_size, lists_size
+from app.http.endpoints import Catalogue, Endpoint, Headers, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import Body, Claim, parse_json
 from app.reply import SLICE, Reply
 from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, find_served

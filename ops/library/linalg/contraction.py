@@ -1,9 +1,10 @@
 """A sum of products over labelled axes, done as a series of matrix products, and the cost of that very series."""
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,31 @@ def diagonal_view(x: Array, term: str) -> Array:
     return np.lib.stride_tricks.as_strided(x, [x.shape[term.index(label)] for label in labels], strides)
 
 
+def _cheapest_order(terms: Sequence[str], output: str, sizes: Mapping[str, int]) -> Iterator[tuple[int, int]]:
+    """The positions of the pair whose product shrinks the operands most, again and again. A set of labels is a mask."""
+    bits = {label: 1 << position for position, label in enumerate(sizes)}
+    kept, *live = (sum(bits[label] for label in term) for term in (output, *terms))
+
+    @functools.cache
+    def count(labels: int) -> int:
+        return math.prod([size for label, size in sizes.items() if labels & bits[label]])
+
+    while len(live) > 1:
+        checkpoint()
+        once, twice, thrice = kept, 0, 0
+        for labels in live:
+            once, twice, thrice = once | labels, twice | once & labels, thrice | twice & labels
+        pairs = itertools.combinations(range(len(live)), 2)
+        offers = []
+        for first, second in pairs if len(live) <= _FULL_SEARCH else itertools.islice(pairs, len(live) - 1):
+            a, b = live[first], live[second]
+            product = a ^ b | a & b & thrice
+            offers.append((count(product) - count(a) - count(b), count(a | b), first, second, product))
+        _, _, first, second, product = min(offers)
+        yield first, second
+        live = [product, *(labels for index, labels in enumerate(live) if index not in (first, second))]
+
+
 class Contraction:
     """Gives one axis for each label of `output`, of length 1 if no operand has the label at its full length."""
 
@@ -54,52 +80,36 @@ class Contraction:
         live = ["".join(label for label in labels if uses[label] > 1) for labels in self._given]
         self._summed = tuple(live)
         self._pairings: list[Pairing] = []
-        while len(live) > 1:
-            pairing = self._cheapest(live)
-            others = [labels for index, labels in enumerate(live) if index not in pairing[:2]]
-            live = [pairing.batch + pairing.rows + pairing.columns, *others]
-            self._pairings.append(pairing)
+        for first, second in _cheapest_order(live, output, sizes):
+            a, b = live[first], live[second]
+            others = [labels for index, labels in enumerate(live) if index not in (first, second)]
+            needed = output + "".join(others)
+            batch = "".join(label for label in a if label in b and label in needed)
+            depth = "".join(label for label in a if label in b and label not in needed)
+            rows, columns = ("".join(label for label in own if label not in other) for own, other in ((a, b), (b, a)))
+            live = [batch + rows + columns, *others]
+            self._pairings.append(Pairing(first, second, batch, rows, depth, columns))
         self._final = live[0]
+        self._products = [] if self._empty else [tuple(map(self._count, pairing[2:])) for pairing in self._pairings]
 
     def _count(self, labels: Iterable[str]) -> int:
         return math.prod(self._sizes[label] for label in labels)
 
-    def _cheapest(self, live: Sequence[str]) -> Pairing:
-        uses = Counter(itertools.chain(self._output, *live))
-
-        def pairing(first: int, second: int) -> Pairing:
-            a, b = live[first], live[second]
-            batch = "".join(label for label in a if label in b and uses[label] > 2)
-            depth = "".join(label for label in a if label in b and uses[label] == 2)
-            rows, columns = ("".join(label for label in own if label not in other) for own, other in ((a, b), (b, a)))
-            return Pairing(first, second, batch, rows, depth, columns)
-
-        def price(candidate: Pairing) -> tuple[int, int]:
-            batch, rows, depth, columns = map(self._count, candidate[2:])
-            return batch * (rows * columns - depth * (rows + columns)), batch * rows * depth * columns
-
-        pairs = itertools.combinations(range(len(live)), 2)
-        weighed = pairs if len(live) <= _FULL_SEARCH else itertools.islice(pairs, len(live) - 1)
-        return min(itertools.starmap(pairing, weighed), key=price)
-
-    def _products(self) -> list[tuple[int, ...]]:
-        return [] if self._empty else [tuple(map(self._count, pairing[2:])) for pairing in self._pairings]
-
     def _moved(self) -> list[int]:
         """The elements that each product reads and writes."""
-        return [batch * (depth * (rows + columns) + rows * columns) for batch, rows, depth, columns in self._products()]
+        return [batch * (depth * (rows + columns) + rows * columns) for batch, rows, depth, columns in self._products]
 
     @property
     def flops(self) -> int:
         sums = sum(self._count(given) for given, kept in zip(self._given, self._summed, strict=True) if given != kept)
-        return sums + sum(2 * math.prod(sizes) for sizes in self._products())
+        return sums + sum(2 * math.prod(sizes) for sizes in self._products)
 
     def work(self, dtype: DType) -> int:
-        products = sum(product_work(dtype, *sizes) for sizes in self._products() if sizes[2] > 1)
+        products = sum(product_work(dtype, *sizes) for sizes in self._products if sizes[2] > 1)
         return products + _WORK_PER_MOVE * (sum(self._moved()) + sum(map(self._count, self._given)))
 
     def scratch(self, dtype: DType) -> int:
-        results = sum(batch * rows * columns for batch, rows, _, columns in self._products())
+        results = sum(batch * rows * columns for batch, rows, _, columns in self._products)
         return dtype.itemsize * (3 * sum(map(self._count, self._given)) + results + max(self._moved(), default=0))
 
     def run(self, arrays: Sequence[Array]) -> Array:

@@ -11,13 +11,17 @@ from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_
 from ops.library.linalg.equation import Equation, read_equation
 from opserve.dtypes import NUMBERS
 
-# Longer equations are mostly spaces, and are not worth keeping.
-_CACHED_LENGTH = 256
+# The kernel reads its equation and orders its products again whenever they have dropped out of the cache.
+_WORK_PER_LABEL = 50_000
+_WORK_PER_PAIR_OF_OPERANDS = 100_000
+
+_read = functools.lru_cache(maxsize=16)(read_equation)
 
 
+@functools.lru_cache(maxsize=256)
 def _plan(text: str, shapes: tuple[Shape, ...], operand: int | None) -> tuple[Equation, Contraction]:
     """The contraction that gives the output or, from dY and the other operands, the gradient of `operand`."""
-    equation = read_equation(text, shapes)
+    equation = _read(text, shapes)
     if operand is None:
         return equation, Contraction(equation.terms, shapes, equation.output, equation.sizes)
     require(0 <= operand < len(shapes), "operand", f"needs an operand from 0 to {len(shapes) - 1}.")
@@ -27,18 +31,20 @@ def _plan(text: str, shapes: tuple[Shape, ...], operand: int | None) -> tuple[Eq
     return equation, Contraction(terms, others, wanted, equation.sizes)
 
 
-_cached_plan = functools.lru_cache(maxsize=128)(_plan)
-
-
 def _planned(inputs: tuple[Tensor, ...], equation: str, operand: int | None = None) -> tuple[Equation, Contraction]:
     """For a gradient, `inputs` begins with dY."""
     shapes = tuple(x.shape for x in inputs[operand is not None :])
-    return (_cached_plan if len(equation) <= _CACHED_LENGTH else _plan)(equation, shapes, operand)
+    return _plan(equation, shapes, operand)
+
+
+def _work(*inputs: Tensor, **attrs: Any) -> int:
+    planning = _WORK_PER_LABEL * sum(x.ndim for x in inputs) + _WORK_PER_PAIR_OF_OPERANDS * len(inputs) ** 2
+    return planning + _planned(inputs, **attrs)[1].work(inputs[0].dtype)
 
 
 _COSTS: dict[str, Any] = {
     "flops": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].flops,
-    "work": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].work(inputs[0].dtype),
+    "work": _work,
     "scratch": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].scratch(inputs[0].dtype),
 }
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ops import Shape, require
 
 MAX_OPERANDS = 64
+# Twice what the most operands of the highest rank take, which leaves room for spaces.
+MAX_LENGTH = 8192
 
 _TERM = re.compile(r"([A-Za-z]{0,32})(\.\.\.)?([A-Za-z]{0,32})")
 
@@ -40,6 +42,7 @@ def _parts(term: str) -> tuple[str, str, str]:
 def read_equation(equation: str, shapes: Sequence[Shape]) -> Equation:
     count = len(shapes)
     require(count <= MAX_OPERANDS, "Inputs", f"takes at most {MAX_OPERANDS} operands, but got {count}.", "arity")
+    require(len(equation) <= MAX_LENGTH, "equation", f"takes an equation of at most {MAX_LENGTH:,} characters.")
     left, arrow, right = equation.replace(" ", "").partition("->")
     written = left.count(",") + 1
     require(written == count, "equation", f"has an equation for {written} operands, but got {count}.")
