@@ -91,9 +91,9 @@ def test_optimisations_change_nothing(built, dtype, differentiate):
     for switches in itertools.product([False, True], repeat=3):
         plan = plan_of(built, inputs, wanted, seeds, Optimisations(*switches))
         for results in (plan.run([x.copy() for x in feeds], overwrite=True), plan.run(feeds)):
-            for result, wanted in zip(results, expected, strict=True):
-                assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-                assert np.allclose(result, wanted, tolerance, tolerance, equal_nan=True)
+            for result, plain in zip(results, expected, strict=True):
+                assert (result.dtype, result.shape) == (plain.dtype, plain.shape)
+                assert np.allclose(result, plain, tolerance, tolerance, equal_nan=True)
     np.testing.assert_equal(feeds, before)
 
 
