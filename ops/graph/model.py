@@ -17,3 +17,5 @@ class Model:
     opset: int
     """The opset that the file was written for."""
     doc: str
+    older: tuple["Model", ...] = ()
+    """The lower versions that are served too, highest first."""

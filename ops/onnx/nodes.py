@@ -12,6 +12,7 @@ from ops.core.errors import quoted
 from ops.core.registry import find_exact
 from ops.graph.graph import NamedNode, Origin
 from ops.graph.model import ModelError
+from ops.onnx.functions import body_of
 from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES, NodeList, add_upgraded
 from ops.onnx.tensors import attribute_of
 from opserve.dtypes import MAX_RANK, Array
@@ -47,7 +48,7 @@ def _trimmed(names: Iterable[str]) -> list[str]:
 
 
 class _Types:
-    """The types of values, on which some function bodies depend. They are inferred only once one is needed."""
+    """The types of values, on which function bodies depend. They are inferred only once one is needed."""
 
     def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, Array]) -> None:
         self._weights = weights
@@ -80,8 +81,8 @@ class _Types:
 class Translation:
     """Walks a model's nodes into `target`."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, target: NodeList) -> None:
-        self._folder = folder
+    def __init__(self, model: onnx.ModelProto, path: Path, target: NodeList) -> None:
+        self._path = path
         self._target = target
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._types = _Types(model.graph, target.weights)
@@ -100,7 +101,8 @@ class Translation:
         schema = _schema(node, opsets)
         if schema is not None and (body := self._body(node, schema, opsets[key[0]])) is not None:
             defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.type]
-            return lacking if self._expand(key, node, body, defaults, opsets, origin) else set()
+            body_lacks = self._expand(key, node, body, [*body.attribute_proto, *defaults], opsets, origin)
+            return lacking if body_lacks else set()
         self._types.pending.append((node, opsets))
         for attribute in node.attribute:
             for inner in attribute.g.node:
@@ -110,7 +112,7 @@ class Translation:
     def _add_ours(self, node: NodeProto, opsets: Opsets, origin: Origin) -> None:
         if "" not in opsets:
             raise ModelError("It uses ONNX's ops but names no opset for them.")
-        attrs = {attribute.name: attribute_of(attribute, self._folder) for attribute in node.attribute}
+        attrs = {attribute.name: attribute_of(attribute, self._path) for attribute in node.attribute}
         if node.op_type == "Constant" and len(node.output) == 1 and [*attrs] in (["value"], ["sparse_value"]):
             (self._target.weights[node.output[0]],) = attrs.values()
             return
@@ -125,16 +127,9 @@ class Translation:
 
     def _body(self, node: NodeProto, schema: OpSchema, opset: int) -> FunctionProto | None:
         """What ONNX defines the op to be, if it defines it by other ops."""
-        fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-        version = max((version for version in (*fixed, *dependent) if version <= opset), default=None)
-        if version is None:
+        if not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             return None
-        if version in fixed:
-            body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-        else:
-            types = [self._types.of(name).SerializeToString() for name in node.input]
-            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
-        return FunctionProto.FromString(body) if body else None
+        return body_of(node, schema, opset, [self._types.of(name) for name in node.input])
 
     def _expand(
         self,
@@ -180,12 +175,12 @@ class Translation:
             yield node
 
 
-def add_nodes(model: onnx.ModelProto, folder: Path, target: NodeList, name_nodes: bool) -> None:
+def add_nodes(model: onnx.ModelProto, path: Path, target: NodeList, name_nodes: bool) -> None:
     """Translate the whole graph. Errors give a node's position, and its name only with `name_nodes`."""
     opsets = opsets_of(model)
     if not OLDEST_OPSET <= opsets.get("", NEWEST_OPSET) <= NEWEST_OPSET:
         raise ModelError(f"It has opset {opsets['']}, and opserve reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}.")
-    translation = Translation(model, folder, target)
+    translation = Translation(model, path, target)
     lacking: set[str] = set()
     faults = []
     for index, node in enumerate(model.graph.node):

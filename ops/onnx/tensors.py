@@ -10,6 +10,7 @@ from ops.core.errors import quoted
 from ops.graph.graph import Declared
 from ops.graph.model import ModelError
 from ops.graph.weights import as_weight
+from ops.onnx.external import read_external
 from opserve.dtypes import BY_ONNX_NUMBER, Array, DType
 
 
@@ -19,12 +20,12 @@ def dtype_of(number: int, what: str) -> DType:
     return BY_ONNX_NUMBER[number]
 
 
-def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path) -> Array:
-    """The tensor's data. onnx refuses an external file that is a link or lies outside `folder`."""
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_file: Path) -> Array:
     if isinstance(tensor, onnx.TensorProto):
-        dtype_of(tensor.data_type, f"The tensor {quoted(tensor.name)}")
-        return as_weight(onnx.numpy_helper.to_array(tensor, str(folder)))
-    values, indices = array_of(tensor.values, folder), array_of(tensor.indices, folder)
+        dtype = dtype_of(tensor.data_type, f"The tensor {quoted(tensor.name)}")
+        external = onnx.external_data_helper.uses_external_data(tensor)
+        return as_weight(read_external(tensor, dtype, model_file) if external else onnx.numpy_helper.to_array(tensor))
+    values, indices = array_of(tensor.values, model_file), array_of(tensor.indices, model_file)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
     return as_weight(dense)
@@ -41,8 +42,8 @@ def declared_of(name: str, type_: onnx.TypeProto) -> Declared:
     return Declared(dtype_of(tensor.elem_type, quoted(name)), shape if tensor.HasField("shape") else None)
 
 
-def attribute_of(attribute: onnx.AttributeProto, folder: Path) -> Any:
+def attribute_of(attribute: onnx.AttributeProto, model_file: Path) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-        return array_of(value, folder)
+        return array_of(value, model_file)
     return value.decode() if isinstance(value, bytes) else value

@@ -100,7 +100,9 @@ def model_metadata(served: Served) -> ModelMetadata:
         differentiable = [_of_port(port) for port in target.inputs if target.differentiable(port)]
     if served.gradient:
         inputs, outputs = inputs + _gradients(outputs, True), outputs + _gradients(differentiable, False)
-    return ModelMetadata(name=served.name, versions=[served.version], platform=platform, inputs=inputs, outputs=outputs)
+    return ModelMetadata(
+        name=served.name, versions=[*served.versions], platform=platform, inputs=inputs, outputs=outputs
+    )
 
 
 def model_ready(served: Served) -> dict[str, Any]:

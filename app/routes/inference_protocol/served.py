@@ -24,6 +24,12 @@ class Served(NamedTuple):
     def version(self) -> str:
         return self.target.version if isinstance(self.target, Model) else "1"
 
+    @property
+    def versions(self) -> dict[str, "Served"]:
+        """This version and the lower ones that are served."""
+        older = self.target.older if isinstance(self.target, Model) else ()
+        return {self.version: self} | {model.version: self._replace(target=model) for model in older}
+
 
 def all_served(catalogue: Catalogue) -> list[Served]:
     targets: list[Op | Model] = [
@@ -31,10 +37,11 @@ def all_served(catalogue: Catalogue) -> list[Served]:
         *(op for op in all_ops() if op.name not in catalogue.models),
     ]
     return [
-        Served(target, gradient)
+        served
         for target in targets
         for gradient in (False, True)
         if not gradient or isinstance(target, Model) or target.gradient is not None
+        for served in Served(target, gradient).versions.values()
     ]
 
 
@@ -49,8 +56,10 @@ def find_served(catalogue: Catalogue, name: str, version: str | None = None) -> 
         ) from None
     if served.gradient and isinstance(served.target, Op) and served.target.gradient is None:
         raise NotFoundError("unknown_model", f"There is no model {quoted(name)}: {served.target.name} has no gradient.")
-    if version not in (None, served.version):
+    if version is None:
+        return served
+    if version not in served.versions:
         raise NotFoundError(
-            "unknown_model", f"{quoted(served.name)} has version {served.version}, not {quoted(version)}."
+            "unknown_model", f"{quoted(served.name)} has version {', '.join(served.versions)}, not {quoted(version)}."
         )
-    return served
+    return served.versions[version]

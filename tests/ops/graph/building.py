@@ -51,6 +51,16 @@ def model(nodes, inputs, outputs, weights=None, opset=20, **fields):
     return helper.make_model(source, opset_imports=opsets, ir_version=10, **fields)
 
 
+def scaling(factor, **fields):
+    return model([node("Mul", "x w", "y")], ["x"], ["y"], {"w": np.full(3, factor, np.float32)}, **fields)
+
+
+def save(proto, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(proto, path, **options)
+    return path
+
+
 def loaded(model, expose_internals=False):
     return Function(graph_of_model(model, Path(), expose_internals))
 

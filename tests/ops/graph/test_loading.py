@@ -1,4 +1,4 @@
-"""Reading models: folders, weights, functions, what callers may name, and the messages for files that fail."""
+"""Reading models: weights, functions, what callers may name, and the messages for files that fail."""
 
 import gc
 import tracemalloc
@@ -11,21 +11,10 @@ from onnx import AttributeProto, TensorProto, helper
 from ops import OpError
 from ops.graph.graph import Declared
 from ops.graph.model import ModelError
-from ops.inprocess import Function
-from ops.onnx.loading import load_model, load_models
-from tests.ops.graph.building import loaded, model, node, normal, value
+from ops.onnx.loading import load_model
+from tests.ops.graph.building import loaded, model, node, normal, save, scaling, value
 
 X = np.array([1, -2, 3], np.float32)
-
-
-def scaling(factor, **fields):
-    return model([node("Mul", "x w", "y")], ["x"], ["y"], {"w": np.full(3, factor, np.float32)}, **fields)
-
-
-def save(proto, path, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(proto, path, **options)
-    return path
 
 
 def refusal(proto, tmp_path):
@@ -34,30 +23,6 @@ def refusal(proto, tmp_path):
         load_model(path)
     assert str(path) in str(raised.value)
     return str(raised.value)
-
-
-def test_a_folder_holds_plain_files_and_tritons_layout(tmp_path):
-    save(scaling(2, opset=13, doc_string="Doubles."), tmp_path / "plain.v2.onnx")
-    for version in (1, 9, 10):
-        save(scaling(version), tmp_path / "versioned" / str(version) / "model.onnx")
-    save(scaling(5), tmp_path / "nested" / "3" / "model.onnx" / "model.onnx")
-    (tmp_path / "versioned" / "11").mkdir()
-    (tmp_path / "empty").mkdir()
-    for other in ("README.md", "._plain.onnx", "versioned/config.pbtxt"):
-        (tmp_path / other).write_text("not a model")
-    models = load_models(tmp_path)
-    found = {name: (m.version, Function(m.graph).run([X])["y"][0]) for name, m in models.items()}
-    assert found == {"nested": ("3", 5), "plain.v2": ("1", 2), "versioned": ("10", 10)}
-    assert (models["plain.v2"].opset, models["plain.v2"].doc) == (13, "Doubles.")
-
-
-def test_two_models_of_one_name_and_a_missing_folder_are_refused(tmp_path):
-    save(scaling(1), tmp_path / "twin.onnx")
-    save(scaling(1), tmp_path / "twin" / "1" / "model.onnx")
-    with pytest.raises(ModelError, match=r"Both .* would be the model 'twin'"):
-        load_models(tmp_path)
-    with pytest.raises(ModelError, match="absent"):
-        load_models(tmp_path / "absent")
 
 
 def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
@@ -106,29 +71,6 @@ def test_a_cut_file_is_refused(tmp_path):
     (path := tmp_path / "cut.onnx").write_bytes(scaling(1).SerializeToString()[:30])
     with pytest.raises(ModelError, match="not an ONNX file"):
         load_model(path)
-
-
-def with_external_weight(location):
-    proto = scaling(0)
-    (tensor,) = proto.graph.initializer
-    onnx.external_data_helper.set_external_data(tensor, location)
-    tensor.ClearField("raw_data")
-    return proto.SerializeToString()
-
-
-def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
-    (folder := tmp_path / "model").mkdir()
-    for file in (tmp_path / "outside.bin", folder / "inside.bin"):
-        X.tofile(file)
-    X[:2].tofile(folder / "short.bin")
-    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
-    (folder / "up").symlink_to(tmp_path)
-    (path := folder / "m.onnx").write_bytes(with_external_weight("inside.bin"))
-    np.testing.assert_array_equal(Function(load_model(path)).run([X])["y"], X * X)
-    for location in ("../outside.bin", f"{tmp_path}/outside.bin", "link.bin", "up/outside.bin", "no.bin", "short.bin"):
-        path.write_bytes(with_external_weight(location))
-        with pytest.raises(ModelError, match=r"m\.onnx"):
-            load_model(path)
 
 
 def test_sparse_weights_and_constants():
