@@ -10,14 +10,15 @@ from ops.core.attributes import Attribute
 from ops.core.call import Call
 from ops.core.errors import NotFoundError, quoted, suggestion
 from ops.core.gradient import Expression, Forward, Node, NodeOutput, Wire
-from ops.core.registry import all_ops, find
+from ops.core.registry import all_ops, op_of
 from ops.core.sample import Sample
 from ops.core.schema import Op, Port, named_ports
 from ops.core.spec import spec_of
 from ops.graph.graph import Declared, Graph
 from ops.graph.model import Model
+from ops.graph.recipe import node_attrs
 from ops.testing.sampling import example_of
-from ops.transforms.reverse import gradient_expressions, node_attrs
+from ops.transforms.rules import gradient_expressions
 from opserve.dtypes import FLOATS, NAMES, Array
 from opserve.numbers import nested_lists
 
@@ -179,8 +180,8 @@ class _Wiring:
         if node not in self._outputs:
             inputs = [self._name(x) for x in node.inputs]
             outputs = self._outputs[node] = [None] * (node.num_outputs or 1)
-            attrs = _changed(find(node.op), node_attrs(node, self._forward))
-            self.nodes.append({"op": node.op, "inputs": inputs, "outputs": outputs, "attrs": attrs})
+            attrs = _changed(op_of(node), node_attrs(node, self._forward.attrs))
+            self.nodes.append({"op": op_of(node).name, "inputs": inputs, "outputs": outputs, "attrs": attrs})
         outputs = self._outputs[node]
         outputs += [None] * (index + 1 - len(outputs))
         if outputs[index] is None:

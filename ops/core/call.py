@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
+from ops.core.gradient import Expression, Symbol
 from ops.core.schema import Op, Port, Rule, named_ports
 from ops.core.spec import Shape, Spec, Tensor, broadcast_shape
 from ops.runtime.halves import TABLE_SIZE, convert_into, converted, look_up
@@ -72,6 +73,28 @@ class Call:
 
     def _apply(self, rule: Rule) -> Any:
         return rule(*self.inputs, **self._named(rule))
+
+    def symbols(self) -> list[Any]:
+        """The inputs as a decomposition takes them. Half precision shows as float32, unless the op only moves data."""
+        return [
+            Symbol("I", index, x.dtype if self.op.moves_data else widened(x.dtype), x.shape)
+            if x is not None and not port.decides_shape
+            else x
+            for index, (port, x) in enumerate(zip(input_ports(self.op, len(self.inputs)), self.inputs, strict=True))
+        ]
+
+    def decomposed(self) -> list[Expression]:
+        """An expression for each output."""
+        assert self.op.decomposition
+        try:
+            made = self.op.decomposition(*self.symbols(), **self._named(self.op.decomposition))
+        except FAILURES as error:
+            raise self.op.explain(error)  # noqa: B904
+        expressions = list(made) if isinstance(made, list | tuple) else [made]
+        if len(expressions) < len(self.outputs):
+            detail = f"{self.op.name} gave {len(expressions)} outputs in place of {len(self.outputs)}."
+            raise KernelError("op_failed", detail)
+        return expressions[: len(self.outputs)]
 
     def _bind_types(self) -> dict[str, DType]:
         bound: dict[str, DType] = {}

@@ -1,4 +1,4 @@
-"""The two decorators that turn a NumPy function into a registered op.
+"""The decorators that turn a function into a registered op.
 
 A signature reads `Name(data, indices: Tind, axes?: int64, rest...) -> output`. A port's type is a variable or a
 dtype, and `T` if left out; `?` marks it optional and `...` variadic. The kernel's keyword-only parameters are the
@@ -75,6 +75,8 @@ class OpOptions(Options, total=False):
     """Inputs of which the kernel reads only the shape and dtype."""
     view: bool
     """The result may share memory with an input. It implies `moves_data`."""
+    decomposition: Rule
+    """The op in other ops, written as a composite is. It stands in for `gradient`, and the kernel gives the value."""
 
 
 class PointwiseOptions(Options, total=False):
@@ -99,6 +101,22 @@ def pointwise(signature: str, **options: Unpack[PointwiseOptions]) -> Callable[[
     The blocks have the shape of `out`, at least one axis and at least one element. They may be strided.
     """
     return _declaration(signature, dict(options), elementwise=True)
+
+
+def composite(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kernel]:
+    """Declare an op in terms of other ops, which give it its cost and its derivatives.
+
+    The function takes a `Symbol` for each input, the array where it decides a shape, and None where it is left out.
+    It returns an expression or a list of them. It is not called if every output is empty.
+    """
+    return lambda function: _declaration(
+        signature, {**options, "decomposition": function, "composite": True}, elementwise=False
+    )(function)
+
+
+def unlisted(signature: str, kernel: Rule, **options: Unpack[OpOptions]) -> Op:
+    """An op that no request can name. A `Node` takes the object."""
+    return _declared(signature, kernel, dict(options), elementwise=False)
 
 
 _SIGNATURE = re.compile(r"([A-Za-z]\w*)\((.*)\)\s*->\s*(.+)", re.ASCII)
@@ -128,6 +146,14 @@ _USUAL_DOCS = {
 
 
 def _declaration(signature: str, options: dict[str, Any], elementwise: bool) -> Callable[[Kernel], Kernel]:
+    def declare(kernel: Kernel) -> Kernel:
+        register(_declared(signature, kernel, options, elementwise))
+        return kernel
+
+    return declare
+
+
+def _declared(signature: str, kernel: Rule, options: dict[str, Any], elementwise: bool) -> Op:
     if (match := _SIGNATURE.fullmatch(signature)) is None:
         raise ValueError(f"The signature {signature!r} should read like 'Name(X, dY) -> dX'.")
     name, inputs, outputs = match.groups()
@@ -136,38 +162,32 @@ def _declaration(signature: str, options: dict[str, Any], elementwise: bool) -> 
     if options.get("view"):
         options["moves_data"] = True
 
-    def declare(kernel: Kernel) -> Kernel:
-        text = inspect.cleandoc(options.pop("doc", None) or kernel.__doc__ or name)
-        summary, _, rest = text.partition("\n\n")
-        docs = {key: " ".join(doc.split()) for key, doc in _NAMED_LINE.findall(rest)}
+    text = inspect.cleandoc(options.pop("doc", None) or kernel.__doc__ or name)
+    summary, _, rest = text.partition("\n\n")
+    docs = {key: " ".join(doc.split()) for key, doc in _NAMED_LINE.findall(rest)}
 
-        def port(written: str, flags: Mapping[str, Collection[str]]) -> Port:
-            if (parts := _PORT.fullmatch(written)) is None or (parts[3] or "T") not in types:
-                raise ValueError(f"{name} has a port {written.strip()!r} that is malformed or of an undeclared type.")
-            key, mark, variable = parts[1], parts[2], parts[3] or "T"
-            doc = docs.get(key) or _USUAL_DOCS.get(key, "")
-            marks = {field: key in names for field, names in flags.items()}
-            return Port(key, doc, variable, types[variable], mark == "?", mark == "...", **marks)
+    def port(written: str, flags: Mapping[str, Collection[str]]) -> Port:
+        if (parts := _PORT.fullmatch(written)) is None or (parts[3] or "T") not in types:
+            raise ValueError(f"{name} has a port {written.strip()!r} that is malformed or of an undeclared type.")
+        key, mark, variable = parts[1], parts[2], parts[3] or "T"
+        doc = docs.get(key) or _USUAL_DOCS.get(key, "")
+        marks = {field: key in names for field, names in flags.items()}
+        return Port(key, doc, variable, types[variable], mark == "?", mark == "...", **marks)
 
-        attrs = {
-            key: Attribute.from_parameter(parameter, docs.get(key, ""))
-            for key, parameter in inspect.signature(kernel, eval_str=True).parameters.items()
-            if parameter.kind is parameter.KEYWORD_ONLY and key not in ("out", "output_count")
-        }
-        family = options.pop("family", None) or kernel.__module__.removeprefix("ops.library.").partition(".")[0]
-        register(
-            Op(
-                name=name,
-                family=family,
-                doc=f"{summary}\n\n{_NAMED_LINE.sub('', rest)}".strip(),
-                inputs=tuple(port(written, flagged) for written in inputs.split(",") if written.strip()),
-                outputs=tuple(port(written, {}) for written in outputs.split(",")),
-                attrs=attrs,
-                kernel=kernel,
-                elementwise=elementwise,
-                **options,
-            )
-        )
-        return kernel
-
-    return declare
+    attrs = {
+        key: Attribute.from_parameter(parameter, docs.get(key, ""))
+        for key, parameter in inspect.signature(kernel, eval_str=True).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and key not in ("out", "output_count")
+    }
+    family = options.pop("family", None) or kernel.__module__.removeprefix("ops.library.").partition(".")[0]
+    return Op(
+        name=name,
+        family=family,
+        doc=f"{summary}\n\n{_NAMED_LINE.sub('', rest)}".strip(),
+        inputs=tuple(port(written, flagged) for written in inputs.split(",") if written.strip()),
+        outputs=tuple(port(written, {}) for written in outputs.split(",")),
+        attrs=attrs,
+        kernel=kernel,
+        elementwise=elementwise,
+        **options,
+    )

@@ -1,20 +1,64 @@
-"""The language of gradient makers: expressions over a call's inputs, outputs and output gradients."""
+"""Expressions over a call's inputs, outputs and output gradients: the language of gradient makers and composites."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from ops.core.spec import Spec
-from opserve.dtypes import Array
+from ops.core.spec import Shape, Spec
+from opserve.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from ops.core.schema import Op
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[["Term", "Expression"], "Node"]:
+    return lambda term, other: Node(op, other, term) if reflected else Node(op, term, other)
+
+
+class Term:
+    """A tensor that is yet to be computed. Python's operators on it make nodes."""
+
+    __array_ufunc__ = None  # An array on the left then leaves the operation to us.
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
+    __pow__ = _operator("Pow")
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__ = _operator("And"), _operator("Or")
+
+    def __neg__(self) -> "Node":
+        return Node("Neg", self)
+
+    def __invert__(self) -> "Node":
+        return Node("Not", self)
 
 
 @dataclass(frozen=True)
-class Wire:
+class Wire(Term):
     role: Literal["I", "O", "GO"]
     index: int
 
     def __str__(self) -> str:
         return f"{self.role}({self.index})"
+
+
+@dataclass(frozen=True)
+class Symbol(Wire):
+    """An input with its dtype and shape, as a composite is given it."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return Spec(self.dtype, self.shape).size
 
 
 def I(index: int) -> Wire:
@@ -32,14 +76,14 @@ def GO(index: int) -> Wire:
     return Wire("GO", index)
 
 
-class Node:
-    """A call of a registered op. It stands for its first output, and `node.output(k)` for another.
+class Node(Term):
+    """A call of an op, given by name or as an object. It stands for its first output, and `node.output(k)` for another.
 
     An input is a wire, another node, an array, or numbers that take the dtype which the op demands. A gradient op
     inherits the forward call's attributes of the same name. A node that several expressions share runs once.
     """
 
-    def __init__(self, op: str, /, *inputs: "Expression", num_outputs: int | None = None, **attrs: Any) -> None:
+    def __init__(self, op: "str | Op", /, *inputs: "Expression", num_outputs: int | None = None, **attrs: Any) -> None:
         self.op = op
         self.inputs = inputs
         self.attrs = attrs
@@ -50,12 +94,12 @@ class Node:
 
 
 @dataclass(frozen=True)
-class NodeOutput:
+class NodeOutput(Term):
     node: Node
     index: int
 
 
-Expression: TypeAlias = Wire | Node | NodeOutput | Array | float | Sequence[float] | None
+Expression: TypeAlias = Term | Array | float | Sequence[float] | None
 
 
 @dataclass(frozen=True)
@@ -72,7 +116,7 @@ class Forward:
 
 # One expression for each input, in order; None, or a list that ends early, where nothing flows. The backward pass
 # sums an expression over broadcast axes and casts it to the input's dtype.
-Gradients: TypeAlias = Wire | Node | list[Expression]
+Gradients: TypeAlias = Term | list[Expression]
 GradientMaker: TypeAlias = Gradients | Callable[[Forward], Gradients]
 
 STEP: Gradients = []

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 
 from ops.core.errors import NotFoundError, quoted, suggestion
+from ops.core.gradient import Node
 from ops.core.schema import Op
 
 _by_name: dict[str, Op] = {}
@@ -40,6 +41,10 @@ def all_ops() -> list[Op]:
 def find_exact(name: str) -> Op | None:
     _load_library()
     return _by_name.get(name)
+
+
+def op_of(node: Node) -> Op:
+    return find(node.op) if isinstance(node.op, str) else node.op
 
 
 def find(name: str) -> Op:

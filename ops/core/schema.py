@@ -78,6 +78,9 @@ class Op:
     inplace: Sequence[tuple[int, int]] = ()
     gradient: GradientMaker | None = None
     gradient_of: str | None = None
+    decomposition: Rule | None = None
+    composite: bool = False
+    """The op is its decomposition, and has no kernel for arrays."""
     example: Sample | list[Any] | None = None
     samples: Callable[[Draw], Sample] | None = None
     large: Callable[[Draw], Sample] | None = None
@@ -99,9 +102,13 @@ class Op:
     def is_gradient(self) -> bool:
         return "Gradient" in self.name or self.name.endswith("_bp")
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.gradient is not None or self.decomposition is not None
+
     def differentiable(self, port: Port) -> bool:
         """Whether the input has a gradient when it holds floats."""
-        return self.gradient is not None and bool(port.dtypes & FLOATS) and not (port.no_gradient or port.shape_only)
+        return self.has_gradient and bool(port.dtypes & FLOATS) and not (port.no_gradient or port.shape_only)
 
     def read_attrs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute of a call, typed, with the defaults filled in."""

@@ -18,8 +18,15 @@ class Origin(NamedTuple):
 
     label: str = ""
     loc: Place = ()
+    within: str = ""
+    """The op whose decomposition the step is part of."""
+
+    def inside(self, op: Op) -> "Origin":
+        return self if self.within else self._replace(within=op.name)
 
     def blame(self, error: Exception) -> Exception:
+        if isinstance(error, OpError) and self.within:
+            error.detail, error.loc = f"In {self.within}, {error.detail}", ()
         if isinstance(error, OpError) and self.label:
             error.detail = f"{self.label}: {error.detail}"
             error.loc = (*self.loc, *error.loc) if self.loc else ()

@@ -13,6 +13,7 @@ from ops.core.errors import LimitError, OpError
 from ops.core.schema import Cost, named_ports
 from ops.core.spec import Spec
 from ops.graph.graph import Graph
+from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
 from ops.graph.trace import Given, Step, Trace
 from ops.graph.wanted import (
@@ -29,7 +30,8 @@ from ops.graph.weights import reading_widened
 from ops.runtime.budget import Budget
 from ops.runtime.cache import BoundedCache
 from ops.transforms.jacobian import JacobianProgram
-from ops.transforms.reverse import Backward
+from ops.transforms.reverse import gradients
+from ops.transforms.rules import Rules
 from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
 
 KEYED_ELEMENTS = 2 * MAX_RANK
@@ -143,15 +145,15 @@ def make_plan(
         seeded = _seed(graph, trace, wanted, outputs, seeds)
         if seeds:
             feeds += [seed for _, seed in seeded]
-        results += Backward(trace).run(seeded, [value for _, value in wrt])
+        results += gradients(Rules(trace), seeded, [value for _, value in wrt])
 
-    cost = _cost(trace.steps_behind(results, graph.weights), trace, graph.weights)
+    cost = _cost(without_marks(trace.steps_behind(results, graph.weights), results)[0], trace, graph.weights)
     if optimisations.fold:
         computed = trace.steps_behind(results, trace.foldable)
         for value in (*results, *(value for step in computed for value in step.inputs)):
             if value is not None and value in trace.foldable:
                 trace.value(value)
-    steps = trace.steps_behind(results, trace.known)
+    steps, results = without_marks(trace.steps_behind(results, trace.known), results)
     if graph.widened:
         steps = reading_widened(steps, graph, trace.known)
     specs = [trace.specs[value] for value in results]
@@ -196,14 +198,16 @@ def _seed(
             raise OpError("invalid_request", detail, ("jacobian",))
         seed = trace.fresh()
         trace.feed(seed, "", trace.specs[floats[0]])
+        trace.chained.add(seed)
         return [(floats[0], seed)]
     if not seeds:
-        return [(value, trace.filled(trace.specs[value], 1)) for value in floats]
+        return [(value, trace.filled(trace.specs[value], 1, chained=True)) for value in floats]
     seeded = []
     for key, given in seeds.items():
         value, seed = resolve_seed(trace, outputs, by_name, key, given), trace.fresh()
         trace.feed(seed, str(key), given)
         trace.settle(seed, trace.specs[value].dtype)
+        trace.chained.add(seed)
         seeded.append((value, seed))
     return seeded
 

@@ -1,5 +1,6 @@
 """Type and shape inference over a graph, computing just the values that a shape depends on."""
 
+import functools
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,12 +8,16 @@ import numpy as np
 
 from ops.core.call import Call, input_ports
 from ops.core.errors import OpError, quoted
+from ops.core.gradient import Wire
+from ops.core.registry import find
 from ops.core.schema import Op
 from ops.core.spec import Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
+from ops.graph.marks import MARK, STOP
+from ops.graph.recipe import Emitter, Recipe
 from ops.runtime.blocks import Chain, Link
 from ops.runtime.budget import Budget, checkpoint
-from opserve.dtypes import BOOL, FLOAT64, MAX_RANK, Array, DType
+from opserve.dtypes import BOOL, FLOAT64, MAX_RANK, Array, DType, widened
 
 Given = Array | Spec | Untyped
 
@@ -61,6 +66,8 @@ class Trace:
         self.maker: dict[int, int] = {}
         """The index of the step that makes each value."""
         self.foldable: set[int] = set(graph.weights)
+        self.chained: set[int] = set()
+        """The values that carry a derivative: seeds, tangents, and whatever is computed from them."""
         self.read_data = False
         """Whether a shape came from data that the plan's key does not hold, so that the plan serves this call only."""
         self.memory = 0
@@ -69,7 +76,10 @@ class Trace:
         self.constant_bytes = 0
         self.calls: dict[Hashable, Call] = {}
         self._computed: dict[Hashable, list[Array]] = {}
-        self._fills: dict[tuple[Spec, float], int] = {}
+        self._fills: dict[tuple[Spec, float, bool], int] = {}
+        self._constants: dict[Hashable, int] = {}
+        self._made: dict[Hashable, tuple[int, ...]] = {}
+        self._recipes: dict[Call, Recipe] = {}
         self._fed: dict[int, tuple[str, Given]] = {}
         self._keyed: set[int] = set()
         self._size = graph.size
@@ -95,6 +105,12 @@ class Trace:
         return self.specs[value]
 
     def constant(self, array: Array) -> int:
+        key = (spec_of(array), _contents(array))
+        if key not in self._constants:
+            self._constants[key] = self._new_constant(array)
+        return self._constants[key]
+
+    def _new_constant(self, array: Array) -> int:
         value = self.fresh()
         self.specs[value] = spec_of(array)
         self.known[value] = array
@@ -102,11 +118,29 @@ class Trace:
         self.constant_bytes += array.nbytes if any(array.strides) else array.itemsize
         return value
 
-    def filled(self, spec: Spec, number: float) -> int:
+    def filled(self, spec: Spec, number: float, chained: bool = False) -> int:
         """A constant that takes no memory, whatever its shape."""
-        if (spec, number) not in self._fills:
-            self._fills[spec, number] = self.constant(np.broadcast_to(np.array(number, spec.dtype), spec.shape))
-        return self._fills[spec, number]
+        if (key := (spec, number, chained)) not in self._fills:
+            self._fills[key] = self._new_constant(np.broadcast_to(np.array(number, spec.dtype), spec.shape))
+            if chained:
+                self.chained.add(self._fills[key])
+        return self._fills[key]
+
+    def cast(self, value: int, dtype: DType) -> int:
+        return value if self.specs[value].dtype == dtype else self.apply("Cast", value, to=dtype)
+
+    def widened(self, value: int) -> int:
+        return self.cast(value, widened(self.specs[value].dtype))
+
+    def apply(self, name: str, /, *inputs: int, **attrs: Any) -> int:
+        """The result of a call that cannot fail."""
+        op = find(name)
+        return self.add(op, inputs, op.read_attrs(attrs), Origin())[0]
+
+    def marked(self, value: int, stop: bool = False, output: int | None = None) -> int:
+        """The value under a number of its own, which a derivative can be taken by or, with `stop`, cannot pass."""
+        own = self.fresh() if output is None else output
+        return self.add(STOP if stop else MARK, [value], {}, Origin(), 1, (own,))[0]
 
     def demanded(self, op: Op, inputs: Sequence[int | None], position: int, boolean: bool = False) -> DType:
         """The dtype that untyped numbers take at one input of a call."""
@@ -125,8 +159,13 @@ class Trace:
         output_count: int | None = None,
         outputs: tuple[int, ...] = (),
     ) -> tuple[int, ...]:
-        """Check one call and append it. Returns its outputs, numbered afresh unless `outputs` numbers them."""
+        """Check one call and append it, or the steps of its expansion if the op is a composite.
+
+        Returns its outputs. Unless `outputs` numbers them, they are those of an equal earlier step, or else new.
+        """
         checkpoint()
+        if output_count is None and not op.outputs[-1].variadic:
+            output_count = sum(not port.optional for port in op.outputs)
         specs, values = self.specs, [*inputs, *[None] * (len(op.inputs) - len(inputs))]
         arguments: list[Tensor | None] = []
         demands: dict[str, DType] = {}
@@ -153,13 +192,51 @@ class Trace:
             elif value not in self.foldable:
                 foldable = False
         call = self._call(tuple(key), op, arguments, attrs, origin, output_count)
+        if op.composite:
+            results = self.expand(call, values, origin)
+            return tuple(self.marked(x, output=own) for x, own in zip(results, outputs, strict=False)) or results
+        step_key = (call, *values)
+        if not outputs and step_key in self._made:
+            return self._made[step_key]
         outputs = outputs or tuple([self.fresh() for _ in call.outputs])
+        self._made.setdefault(step_key, outputs)
+        if not self.chained.isdisjoint(values):
+            self.chained.update(outputs)
         for output, spec in zip(outputs, call.outputs, strict=True):
             specs[output], self.maker[output] = spec, len(self.steps)
         self.steps.append(Step(call, tuple(values), outputs, origin))
         if foldable and call.written <= FOLDED_ELEMENTS and call.work <= FOLDED_WORK:
             self.foldable.update(outputs)
         return outputs
+
+    def expand(self, call: Call, inputs: Sequence[int | None], origin: Origin) -> tuple[int, ...]:
+        """Append the steps of the call's decomposition. Half precision is widened for them, and rounded once."""
+        op = call.op
+        if not call.written:
+            return tuple(self.filled(spec, 0) for spec in call.outputs)
+        if call not in self._recipes:
+            try:
+                self._recipes[call] = Recipe(call.decomposed(), f"the decomposition of {op.name}")
+            except OpError as error:
+                raise origin.blame(error)  # noqa: B904
+        recipe, ports = self._recipes[call], input_ports(op, len(inputs))
+
+        @functools.cache
+        def wired(wire: Wire) -> int | None:
+            if wire.role != "I" or not 0 <= wire.index < len(inputs):
+                raise recipe.fault(f"The call has no {wire}.", origin)
+            if (value := inputs[wire.index]) is None:
+                return None
+            value = self.marked(value, stop=True) if ports[wire.index].no_gradient else value
+            return value if op.moves_data else self.widened(value)
+
+        emit, results = Emitter(self, recipe, wired, origin.inside(op)), []
+        for expression, spec in zip(recipe.expressions, call.outputs, strict=True):
+            if (value := emit(expression)) is None or self.specs[value].shape != spec.shape:
+                given = "None" if value is None else f"the shape {list(self.specs[value].shape)}"
+                raise recipe.fault(f"{op.name} gave {given}, but its rule says {list(spec.shape)}.", origin)
+            results.append(self.cast(value, spec.dtype))
+        return tuple(results)
 
     def _call(
         self,
@@ -183,13 +260,13 @@ class Trace:
                 self.calls[key] = call
         return call
 
-    def steps_behind(self, values: Iterable[int], stop: Container[int]) -> list[Step]:
-        """In running order, the steps that `values` need, looking no further back than those in `stop`."""
+    def steps_behind(self, values: Iterable[int], stop: Container[int], since: int = 0) -> list[Step]:
+        """In running order, the steps from index `since` on that `values` need, looking behind none in `stop`."""
         needed: set[int] = set()
         steps, pending = self.steps, list[Any](values)
         while pending:
             value = pending.pop()
-            if value not in stop and (index := self.maker.get(value)) is not None and index not in needed:
+            if value not in stop and (index := self.maker.get(value, -1)) >= since and index not in needed:
                 needed.add(index)
                 pending += steps[index].inputs
         return [steps[index] for index in sorted(needed)]

@@ -69,7 +69,7 @@ def look_up(name: str, names: Mapping[str, int], what: str, loc: Place) -> int:
 def resolve_wrt(graph: Graph, trace: Trace, wrt: Sequence[Key] | None) -> Named:
     """The values to differentiate with respect to. A name that is both an input and rewritten means the input."""
     subject = graph.op.name if graph.op else "The graph"
-    if graph.op and graph.op.is_gradient and graph.op.gradient is None:
+    if graph.op and graph.op.is_gradient and not graph.op.has_gradient:
         raise OpError("no_gradient", f"{subject} is a gradient op and has no gradient itself.")
     if wrt is None:
         chosen = [

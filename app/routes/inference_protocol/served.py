@@ -40,7 +40,7 @@ def all_served(catalogue: Catalogue) -> list[Served]:
         served
         for target in targets
         for gradient in (False, True)
-        if not gradient or isinstance(target, Model) or target.gradient is not None
+        if not gradient or isinstance(target, Model) or target.has_gradient
         for served in Served(target, gradient).versions.values()
     ]
 
@@ -54,7 +54,7 @@ def find_served(catalogue: Catalogue, name: str, version: str | None = None) -> 
         raise NotFoundError(
             "unknown_model", f"There is no model or op {quoted(stem)}.{suggestion(stem, known)}"
         ) from None
-    if served.gradient and isinstance(served.target, Op) and served.target.gradient is None:
+    if served.gradient and isinstance(served.target, Op) and not served.target.has_gradient:
         raise NotFoundError("unknown_model", f"There is no model {quoted(name)}: {served.target.name} has no gradient.")
     if version is None:
         return served

@@ -1,0 +1,127 @@
+"""Each step's one derivative rule, applied on a trace. Forward mode and reverse mode both work from it."""
+
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ops.core.call import Call, input_ports
+from ops.core.errors import FAILURES, OpError
+from ops.core.gradient import Expression, Forward, Wire
+from ops.core.schema import Op
+from ops.core.spec import Spec
+from ops.graph.recipe import Emitter, Recipe
+from ops.graph.trace import Step, Trace
+from opserve.dtypes import FLOAT32, FLOATS, HALVES, widened
+
+
+def gradient_expressions(op: Op, forward: Forward) -> list[Expression]:
+    """What the op's gradient maker gives for each input of one call."""
+    if op.gradient is None:
+        kind = "is a gradient op and has no gradient itself" if op.is_gradient else "has no gradient"
+        raise OpError("no_gradient", f"{op.name} {kind}.")
+    try:
+        made = op.gradient(forward) if callable(op.gradient) else op.gradient
+    except FAILURES as error:
+        raise op.explain(error)  # noqa: B904
+    return made if isinstance(made, list) else [made]
+
+
+def wide(spec: Spec) -> Spec:
+    """Derivatives of half-precision values travel as float32 and are rounded once, at the end."""
+    return Spec(widened(spec.dtype), spec.shape)
+
+
+class Link(NamedTuple):
+    """A step through which a derivative passes."""
+
+    step: Step
+    varying: dict[int, int]
+    """The inputs that it passes through, by position."""
+
+
+class Expansion(NamedTuple):
+    """A step's decomposition, on marks of its inputs so that it shares no step with the rest of the trace."""
+
+    inputs: dict[int, int]
+    outputs: tuple[int, ...]
+
+
+def _varying(step: Step, values: Container[int]) -> dict[int, int]:
+    ports = input_ports(step.call.op, len(step.inputs))
+    return {k: x for k, x in enumerate(step.inputs) if x is not None and x in values and not ports[k].no_gradient}
+
+
+class Rules:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._recipes: dict[tuple[Call, tuple[bool, ...]], Recipe] = {}
+        self._expansions: dict[tuple[int, ...], Expansion] = {}
+
+    def path(self, sources: Collection[int], results: Iterable[int]) -> list[Link]:
+        """In running order, the steps through which a derivative passes between `sources` and `results`."""
+        trace = self.trace
+        since = min((trace.maker.get(value, 0) for value in sources), default=0)
+        reached, links = set(sources), []
+        for step in trace.steps_behind(results, (), since):
+            if not reached.isdisjoint(step.inputs) and (varying := _varying(step, reached)):
+                reached.update([value for value in step.outputs if trace.specs[value].dtype in FLOATS])
+                links.append(Link(step, varying))
+        needed, kept = set(results), []
+        for link in reversed(links):
+            if any(value in needed and value in reached for value in link.step.outputs):
+                needed.update(link.varying.values())
+                kept.append(link)
+        return kept[::-1]
+
+    def expansion(self, step: Step) -> Expansion | None:
+        """What the step is differentiated through, if its op has a decomposition in place of a gradient maker."""
+        if step.call.op.gradient is not None or step.call.op.decomposition is None:
+            return None
+        if step.outputs not in self._expansions:
+            marks = {k: self.trace.marked(x) for k, x in enumerate(step.inputs) if x is not None}
+            outputs = self.trace.expand(step.call, [marks.get(k) for k in range(len(step.inputs))], step.origin)
+            self._expansions[step.outputs] = Expansion(marks, outputs)
+        return self._expansions[step.outputs]
+
+    def recipe(self, step: Step, flowing: tuple[bool, ...]) -> Recipe:
+        """An expression for each input of the step, given whether a gradient arrives at each output."""
+        call = step.call
+        if (call, flowing) not in self._recipes:
+            inputs = [wide(x) if isinstance(x, Spec) else x for x in call.inputs]
+            try:
+                made = gradient_expressions(call.op, Forward(inputs, [*map(wide, call.outputs)], call.attrs, flowing))
+            except OpError as error:
+                raise step.origin.blame(error)  # noqa: B904
+            padded = [*made, *[None] * (len(inputs) - len(made))]
+            self._recipes[call, flowing] = Recipe(padded, f"the gradient maker of {call.op.name}", call.attrs)
+        return self._recipes[call, flowing]
+
+    def applied(self, step: Step, arriving: Sequence[int | None], positions: Iterable[int]) -> Mapping[int, int]:
+        """The maker's expressions for the inputs at `positions`, less those where nothing flows."""
+        trace, recipe = self.trace, self.recipe(step, tuple([value is not None for value in arriving]))
+
+        def wired(wire: Wire) -> int | None:
+            values = step.inputs if wire.role == "I" else step.outputs
+            if not 0 <= wire.index < len(values):
+                fault = f"The call has no {wire}."
+                raise recipe.fault(fault, step.origin) from IndexError(fault)
+            if (value := values[wire.index]) is None:
+                return None
+            if wire.role == "GO":
+                gradient = arriving[wire.index]
+                return trace.filled(wide(trace.specs[value]), 0) if gradient is None else gradient
+            if wire.role == "O" and trace.specs[value].dtype in HALVES:
+                value = self._unrounded(step)[wire.index]
+            return trace.widened(value)
+
+        emit = Emitter(trace, recipe, wired, step.origin)
+        return {k: value for k in positions if (value := emit(recipe.expressions[k])) is not None}
+
+    def _unrounded(self, step: Step) -> tuple[int, ...]:
+        """The outputs computed again in float32. In half precision they may have overflowed, or lost what matters."""
+        call = step.call
+        ports = input_ports(call.op, len(step.inputs))
+        halves = [port for port, x in zip(ports, call.inputs, strict=True) if x is not None and x.dtype in HALVES]
+        if call.op.moves_data or not halves or not all(FLOAT32 in port.dtypes for port in halves):
+            return step.outputs
+        inputs = [None if value is None else self.trace.widened(value) for value in step.inputs]
+        return self.trace.add(call.op, inputs, call.attrs, step.origin, call.output_count)
