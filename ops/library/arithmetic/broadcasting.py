@@ -2,7 +2,7 @@
 
 import math
 
-from ops import Array, Draw, Forward, Ints, Node, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, Forward, Ints, Node, Sample, Shape, Spec, op, require
 from ops.core.gradient import Expression
 from ops.core.spec import broadcast_shape, require_broadcasts_to
 from ops.runtime.summation import sum_to_shape
@@ -36,6 +36,8 @@ def _samples(draw: Draw) -> Sample:
 @op(
     "BroadcastGradient(dY) -> dX",
     shape=_shape,
+    gradient=lambda call: Node("Expand", GO(0), call.inputs[0].shape),
+    gradient_of="Expand",
     example=Sample([[1.0, 2.0], [3.0, 4.0]], shape=[2]),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024)), shape=[1024]),

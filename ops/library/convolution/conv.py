@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.gradient import Expression
 from ops.core.spec import require_shape
 from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution
@@ -18,6 +19,7 @@ from ops.library.convolution.window import (
     slide,
     spatial_sizes,
 )
+from ops.library.shape.arguments import reshaped
 from ops.runtime.summation import accurate_sum
 
 _DOC = f"""{WINDOW_DOC}
@@ -61,20 +63,27 @@ def _check_conv(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Convolu
     return convolution
 
 
-def _explicit_pads(convolution: Convolution) -> list[int]:
-    return [axis.before for axis in convolution.axes] + [axis.after for axis in convolution.axes]
+def _slopes(
+    call: Forward, convolution: Convolution, image: Expression, filters: Expression, features: Expression
+) -> tuple[Node, Node, Node]:
+    """The gradients of Σ features · (image ⋆ filters) in the image, the filters and the features.
+
+    Every op here computes one of the three, and its own gradients are the other two.
+    """
+    pads = [axis.before for axis in convolution.axes] + [axis.after for axis in convolution.axes]
+    window = {"pads": pads, **{name: call.attrs[name] for name in ("dilations", "group", "strides")}}
+    return (
+        Node("ConvInputGradient", features, filters, input_shape=convolution.image, **window),
+        Node("ConvWeightGradient", image, features, kernel_shape=convolution.filters[2:], **window),
+        Node("Conv" if min(pads) >= 0 else "ConvTransposeInputGradient", image, filters, **window),
+    )
 
 
-def _conv_gradients(forward: Forward) -> Gradients:
-    x, w, _ = forward.inputs
-    if not forward.outputs[0].size:
+def _conv_gradients(call: Forward) -> Gradients:
+    if not call.outputs[0].size:
         return []
-    pads = _explicit_pads(_check_conv(*forward.inputs, **forward.attrs))
-    return [
-        Node("ConvInputGradient", GO(0), I(1), pads=pads, input_shape=x.shape),
-        Node("ConvWeightGradient", I(0), GO(0), pads=pads, kernel_shape=w.shape[2:]),
-        Node("ConvBiasGradient", GO(0)),
-    ]
+    dx, dw, _ = _slopes(call, _check_conv(*call.inputs, **call.attrs), I(0), I(1), GO(0))
+    return [dx, dw, Node("ConvBiasGradient", GO(0))]
 
 
 def _samples(draw: Draw, transposed: bool = False) -> Sample:
@@ -123,16 +132,22 @@ def conv(
 
 def _check_input_gradient(dy: Tensor, w: Tensor, *, input_shape: Ints, **attrs: Any) -> Convolution:
     spatial_sizes(input_shape, "input_shape")
-    convolution = _convolution(input_shape, w.shape, **attrs)
+    convolution = _convolution(input_shape, w.shape, cropping=True, **attrs)
     require_shape(dy, convolution.features, "dY")
     return convolution
 
 
+def _input_gradient_gradients(call: Forward) -> Gradients:
+    _, dw, d_dy = _slopes(call, _check_input_gradient(*call.inputs, **call.attrs), GO(0), I(1), I(0))
+    return [d_dy, dw]
+
+
 @op(
     "ConvInputGradient(dY, W) -> dX",
-    doc=f"The gradient of Conv with respect to X: the transposed convolution of dY.\n{_DOC}",
+    doc=f"The gradient of Conv with respect to X: the transposed convolution of dY.\n{_DOC}{_SIGNED_PADS_DOC}",
     **_declared(_check_input_gradient, "image"),
     params=["W"],
+    gradient=_input_gradient_gradients,
     gradient_of="Conv",
 )
 def conv_input_gradient(
@@ -145,7 +160,7 @@ def conv_input_gradient(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    axes = slide(input_shape[2:], w.shape[2:], strides, dilations, pads)
+    axes = slide(input_shape[2:], w.shape[2:], strides, dilations, pads, cropping=True)
     return Convolution(input_shape, w.shape, axes, group).transposed(dy, w)
 
 
@@ -159,11 +174,17 @@ def _check_weight_gradient(x: Tensor, dy: Tensor, *, kernel_shape: Ints, group: 
     return convolution
 
 
+def _weight_gradient_gradients(call: Forward) -> Gradients:
+    dx, _, d_dy = _slopes(call, _check_weight_gradient(*call.inputs, **call.attrs), I(0), GO(0), I(1))
+    return [dx, d_dy]
+
+
 @op(
     "ConvWeightGradient(X, dY) -> dW",
     doc=f"The gradient of Conv with respect to W. With X and dY swapped, that of ConvTranspose.\n{_DOC}"
     f"dW: The gradient with respect to W.\n{_SIGNED_PADS_DOC}",
     **_declared(_check_weight_gradient, "filters"),
+    gradient=_weight_gradient_gradients,
     gradient_of="Conv",
 )
 def conv_weight_gradient(
@@ -186,7 +207,12 @@ def _bias_shape(dy: Spec) -> Shape:
     return dy.shape[1:2]
 
 
-@op("ConvBiasGradient(dY) -> dB", shape=_bias_shape, gradient_of="Conv")
+def _over_channels(call: Forward) -> Gradients:
+    shape = call.inputs[0].shape
+    return Node("Expand", reshaped(GO(0), (shape[1], *[1] * len(shape[2:]))), shape)
+
+
+@op("ConvBiasGradient(dY) -> dB", shape=_bias_shape, gradient=_over_channels, gradient_of="Conv")
 def conv_bias_gradient(dy: Array) -> Array:
     """The gradient of Conv or ConvTranspose with respect to B: the sum of each channel of dY."""
     return accurate_sum(dy, (0, *range(2, dy.ndim)))
@@ -220,14 +246,9 @@ def _check_transpose(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Co
     return _convolution((x.shape[0], w.shape[1] * group, *image), w.shape, group=group, **window)
 
 
-def _transpose_gradients(forward: Forward) -> Gradients:
-    convolution = _check_transpose(*forward.inputs, **forward.attrs)
-    pads = _explicit_pads(convolution)
-    return [
-        Node("ConvTransposeInputGradient", GO(0), I(1), pads=pads),
-        Node("ConvWeightGradient", GO(0), I(0), pads=pads, kernel_shape=convolution.filters[2:]),
-        Node("ConvBiasGradient", GO(0)),
-    ]
+def _transpose_gradients(call: Forward) -> Gradients:
+    _, dw, dx = _slopes(call, _check_transpose(*call.inputs, **call.attrs), GO(0), I(1), I(0))
+    return [Node("ConvTransposeInputGradient", *dx.inputs, **dx.attrs), dw, Node("ConvBiasGradient", GO(0))]
 
 
 @op(
@@ -265,11 +286,21 @@ def conv_transpose(
     return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).transposed(x, w, b)
 
 
+def _check_cropped(dy: Tensor, w: Tensor, **attrs: Any) -> Convolution:
+    return _convolution(dy.shape, w.shape, cropping=True, **attrs)
+
+
+def _cropped_gradients(call: Forward) -> Gradients:
+    d_dy, dw, _ = _slopes(call, _check_cropped(*call.inputs, **call.attrs), I(0), I(1), GO(0))
+    return [d_dy, dw]
+
+
 @op(
     "ConvTransposeInputGradient(dY, W) -> dX",
     doc=f"The gradient of ConvTranspose with respect to X: the convolution of dY.\n{_TRANSPOSE_DOC}{_SIGNED_PADS_DOC}",
-    **_declared(lambda dy, w, **attrs: _convolution(dy.shape, w.shape, cropping=True, **attrs), "features"),
+    **_declared(_check_cropped, "features"),
     params=["W"],
+    gradient=_cropped_gradients,
     gradient_of="ConvTranspose",
 )
 def conv_transpose_input_gradient(

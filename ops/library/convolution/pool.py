@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, O, Sample, Shape, Spec, op, require
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
 from ops.core.spec import require_shape
+from ops.library.adjoints import adjoint, alike
 from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
@@ -21,6 +22,7 @@ from ops.library.convolution.window import (
     spatial_sizes,
     window_counts,
 )
+from ops.library.shape.arguments import reshaped
 from ops.runtime.parallel import for_each, threads_for
 from ops.runtime.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
@@ -133,11 +135,20 @@ def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:
     return x.shape
 
 
+def _at_maxima(call: Forward) -> Gradients:
+    if not call.inputs[0].size:
+        return []
+    places = alike(call, "MaxPool", I(0), num_outputs=2).output(1)
+    picked = Node("Gather", Node("Reshape", GO(0), [-1]), places)
+    return [None, None, Node("WhereGradient", Node("GreaterOrEqual", places, 0), picked)]
+
+
 @op(
     "MaxPoolGradient(X, Y, dY) -> dX",
     doc=f"Adds each element of dY at the first maximum of its window.\n{_DOC}",
     shape=_max_gradient_shape,
     **_costs(separable=False),
+    gradient=_at_maxima,
     gradient_of="MaxPool",
 )
 def max_pool_gradient(
@@ -207,6 +218,7 @@ def _average_gradient_shape(dy: Spec, **attrs: Any) -> Shape:
     doc=f"Shares each element of dY evenly among the cells of its window.\n{_DOC}",
     shape=_average_gradient_shape,
     **_costs(separable=True),
+    gradient=adjoint("AveragePool"),
     gradient_of="AveragePool",
 )
 def average_pool_input_gradient(
@@ -256,7 +268,12 @@ def _global_average_gradient_shape(dy: Spec, *, input_shape: Ints) -> Shape:
     return input_shape
 
 
-@op("GlobalAveragePoolGradient(dY) -> dX", shape=_global_average_gradient_shape, gradient_of="GlobalAveragePool")
+@op(
+    "GlobalAveragePoolGradient(dY) -> dX",
+    shape=_global_average_gradient_shape,
+    gradient=adjoint("GlobalAveragePool"),
+    gradient_of="GlobalAveragePool",
+)
 def global_average_pool_gradient(dy: Array, *, input_shape: Ints) -> Array:
     """Shares each element of dY evenly among the cells of its channel.
 
@@ -276,7 +293,19 @@ def _global_max_gradient_shape(x: Spec, dy: Spec) -> Shape:
     return x.shape
 
 
-@op("GlobalMaxPoolGradient(X, dY) -> dX", shape=_global_max_gradient_shape, gradient_of="GlobalMaxPool")
+def _at_global_maxima(call: Forward) -> Gradients:
+    x, dy = call.inputs
+    planes = (*x.shape[:2], math.prod(x.shape[2:]))
+    places = Node("ArgMax", reshaped(I(0), planes), axis=2)
+    return [None, reshaped(Node("GatherElements", reshaped(GO(0), planes), places, axis=2), dy.shape)]
+
+
+@op(
+    "GlobalMaxPoolGradient(X, dY) -> dX",
+    shape=_global_max_gradient_shape,
+    gradient=_at_global_maxima,
+    gradient_of="GlobalMaxPool",
+)
 def global_max_pool_gradient(x: Array, dy: Array) -> Array:
     """Puts each element of dY at the first maximum of its channel."""
     planes = x.reshape(dy.size, -1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
 from ops.core.spec import checked_axes, require_shape
+from ops.library.adjoints import adjoint
 from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along
 from opserve.dtypes import ALL, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 
@@ -122,6 +123,7 @@ def _scratch(x: Spec, *others: Any, **attrs: Any) -> int:
 
 _SHARED: dict[str, Any] = {
     "decides_shape": ["roi", "scales", "sizes"],
+    "no_gradient": ["roi", "scales"],
     "flops": lambda *inputs, **attrs: 0 if attrs["mode"] == "nearest" else 2 * _read(*inputs, **attrs)[2][1],
     "work": _work,
     "scratch": _scratch,
@@ -171,7 +173,6 @@ def _stored(values: Array, dtype: DType) -> Array:
     shape=lambda *inputs, **attrs: _read(*inputs, **attrs)[1],
     **_SHARED,
     onnx=True,
-    no_gradient=["roi", "scales"],
     gradient=_gradients,
     example=Sample([[[[1.0, 2.0], [3.0, 4.0]]]], None, None, [1, 1, 2, 4], mode="linear"),
     samples=_samples,
@@ -221,6 +222,7 @@ def _gradient_shape(dy: Spec, *others: Any, **attrs: Any) -> Shape:
     types={"T2": FLOATS},
     shape=_gradient_shape,
     **_SHARED,
+    gradient=adjoint("Resize", I(1), I(2), I(3)),
     gradient_of="Resize",
 )
 def resize_gradient(

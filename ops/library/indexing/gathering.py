@@ -8,6 +8,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op
 from ops.core.spec import require_shape
+from ops.library.adjoints import adjoint
 from ops.library.indexing.combining import LANES, combine_into
 from ops.library.indexing.places import (
     Places,
@@ -58,6 +59,7 @@ def _gradient_options(name: str, picked_shape: PickedShape) -> dict[str, Any]:
         "flops": lambda dy, indices: dy.size,
         "work": lambda dy, indices: scatter_work(indices, dy),
         "scratch": lambda dy, indices, *, shape: scatter_scratch(min(math.prod(shape), 8 * dy.size), indices, dy),
+        "gradient": adjoint(name, I(1)),
         "gradient_of": name,
     }
 

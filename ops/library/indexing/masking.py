@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from ops import GO, Array, Draw, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
 from ops.core.spec import checked_axis, require_shape, spec_of
+from ops.library.adjoints import adjoint, alike
 from ops.library.indexing.gathering import gather
 from ops.library.shape.arguments import checked_sizes, require_single, with_size
 from ops.runtime.summation import accurate_sum
@@ -94,6 +95,7 @@ def _compress_gradient_shape(dy: Spec, condition: Array, *, shape: Ints, axis: i
     shape=_compress_gradient_shape,
     decides_shape=["condition"],
     scratch=lambda dy, condition: 8 * condition.size,
+    gradient=adjoint("Compress", I(1)),
     gradient_of="Compress",
 )
 def compress_gradient(dy: Array, condition: Array, *, shape: Ints, axis: int | None = None) -> Array:
@@ -167,12 +169,19 @@ def _one_hot_gradient_shape(dy: Spec, indices: Spec, *, axis: int) -> Shape:
     return (2,)
 
 
+def _marked_again(call: Forward) -> Gradients:
+    depth = call.inputs[0].shape[call.attrs["axis"]]
+    return alike(call, "OneHot", I(1), np.array(depth), GO(0)) if depth else []
+
+
 @op(
     "OneHotGradient(dY, indices: T1) -> dvalues",
     types={"T1": NUMBERS},
     shape=_one_hot_gradient_shape,
     scratch=lambda dy, indices: dy.nbytes + 56 * indices.size,
     work=lambda dy, indices: 2000 * indices.size,
+    no_gradient=["indices"],
+    gradient=_marked_again,
     gradient_of="OneHot",
 )
 def one_hot_gradient(dy: Array, indices: Array, *, axis: int = -1) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
+from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.reduction.stretching import stretch
@@ -130,6 +131,10 @@ def _split(tensor: Tensor, axis: int) -> tuple[int, int]:
     shape=_weights_shape,
     flops=lambda a, dy: 2 * a.size * dy.shape[-1],
     work=lambda a, dy: product_work(a.dtype, 1, a.shape[-1], *_split(dy, -1)),
+    gradient=lambda call: [
+        alike(call, "Gemm", I(1), GO(0), transB=not call.attrs["transB"]),
+        alike(call, "Gemm", I(0), GO(0)),
+    ],
     gradient_of="Gemm",
 )
 def gemm_gradient_b(a: Array, dy: Array, *, alpha: float = 1.0, transB: bool = False) -> Array:

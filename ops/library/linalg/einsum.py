@@ -7,6 +7,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.spec import require_shape
+from ops.library.adjoints import alike
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
 from ops.library.linalg.equation import Equation, read_equation
 from opserve.dtypes import NUMBERS
@@ -103,7 +104,24 @@ def _gradient_shape(*inputs: Spec, equation: str, operand: int) -> Shape:
     return inputs[1 + operand].shape
 
 
-@op("EinsumGradient(dY, Inputs...) -> dX", shape=_gradient_shape, gradient_of="Einsum", **_COSTS)
+def _second_gradient(call: Forward) -> Gradients:
+    """The arriving gradient takes the place of the operand, whose own values were not read."""
+    own = call.attrs["operand"]
+    operands = [GO(0) if index == own else I(1 + index) for index in range(len(call.inputs) - 1)]
+    others = [
+        None if index == own else alike(call, "EinsumGradient", I(0), *operands, operand=index)
+        for index in range(len(operands))
+    ]
+    return [alike(call, "Einsum", *operands), *others]
+
+
+@op(
+    "EinsumGradient(dY, Inputs...) -> dX",
+    shape=_gradient_shape,
+    gradient=_second_gradient,
+    gradient_of="Einsum",
+    **_COSTS,
+)
 def einsum_gradient(dy: Array, *inputs: Array, equation: str, operand: int) -> Array:
     """The gradient of Einsum with respect to one operand.
 

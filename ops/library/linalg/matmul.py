@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from ops import GO, Array, Draw, DType, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops.core.gradient import Expression
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
@@ -45,9 +46,27 @@ def _samples(draw: Draw) -> Sample:
     return Sample(draw.floats(draw.choice(a, a, a, (depth,))), draw.floats(draw.choice(b, b, b[-2:], (depth,))))
 
 
-def _gradient(forward: Forward) -> Gradients:
-    a, b = forward.inputs
-    return [Node("MatMulGradientA", GO(0), I(1), shape=a.shape), Node("MatMulGradientB", I(0), GO(0), shape=b.shape)]
+def _slopes(shapes: tuple[Shape, Shape], a: Expression, b: Expression, dy: Expression) -> list[Expression]:
+    """The gradients of Σ dY · (A B) in A, B and dY. Each op here computes one, and its gradients are the other two."""
+    return [
+        Node("MatMulGradientA", dy, b, shape=shapes[0]),
+        Node("MatMulGradientB", a, dy, shape=shapes[1]),
+        Node("MatMul", a, b),
+    ]
+
+
+def _gradient(call: Forward) -> Gradients:
+    return _slopes((call.inputs[0].shape, call.inputs[1].shape), I(0), I(1), GO(0))[:2]
+
+
+def _gradient_of_da(call: Forward) -> Gradients:
+    _, db, d_dy = _slopes((call.attrs["shape"], call.inputs[1].shape), GO(0), I(1), I(0))
+    return [d_dy, db]
+
+
+def _gradient_of_db(call: Forward) -> Gradients:
+    da, _, d_dy = _slopes((call.inputs[0].shape, call.attrs["shape"]), I(0), GO(0), I(1))
+    return [da, d_dy]
 
 
 @op(
@@ -87,6 +106,7 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     flops=lambda dy, b, *, shape: product_of(shape, b.shape).flops,
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
     scratch=product_scratch,
+    gradient=_gradient_of_da,
     gradient_of="MatMul",
 )
 def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
@@ -104,6 +124,7 @@ def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
     flops=lambda a, dy, *, shape: product_of(a.shape, shape).flops,
     work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
     scratch=product_scratch,
+    gradient=_gradient_of_db,
     gradient_of="MatMul",
 )
 def matmul_gradient_b(a: Array, dy: Array, *, shape: Ints) -> Array:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ops import GO, Array, Draw, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
 from ops.core.spec import checked_axis, require_shape
+from ops.library.adjoints import adjoint
 from opserve.dtypes import NUMBERS
 
 
@@ -88,7 +89,13 @@ def _gradient_shape(d_values: Spec, indices: Spec, *, shape: Ints, axis: int) ->
     return shape
 
 
-@op("TopKGradient(dValues, Indices: int64) -> dX", shape=_gradient_shape, flops=0, gradient_of="TopK")
+@op(
+    "TopKGradient(dValues, Indices: int64) -> dX",
+    shape=_gradient_shape,
+    flops=0,
+    gradient=adjoint("GatherElements", I(1)),
+    gradient_of="TopK",
+)
 def top_k_gradient(d_values: Array, indices: Array, *, shape: Ints, axis: int = -1) -> Array:
     """dValues at the places that TopK chose, and 0 elsewhere.
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.spec import checked_axes
+from ops.library.adjoints import alike, filled
 from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single, reshaped
 from ops.runtime.summation import accurate_sum
 from opserve.dtypes import ALL, FLOAT64
@@ -149,6 +150,7 @@ def _fold_margin(margin: Array, inner: Array, mode: Extension) -> None:
     shape=_unpadded_shape,
     work=lambda dy: SUM_WORK * dy.size,
     example=Sample([1.0, 2.0, 3.0, 4.0], pads=[1, 1], mode="edge"),
+    gradient=lambda call: alike(call, "Pad", GO(0), call.attrs["pads"]),
     gradient_of="Pad",
 )
 def pad_gradient(dy: Array, *, pads: Ints, mode: Extension) -> Array:
@@ -174,11 +176,20 @@ def _value_shape(dy: Spec, *, pads: Ints) -> Shape:
     return ()
 
 
+def _in_margins(call: Forward) -> Gradients:
+    dy, pads = call.inputs[0], call.attrs["pads"]
+    inner = _layout(_unpadded_shape(dy, pads=pads), pads).inner
+    bounds = [part.indices(size)[:2] for part, size in zip(inner, dy.shape, strict=True)]
+    widths = [start for start, _ in bounds] + [size - stop for (_, stop), size in zip(bounds, dy.shape, strict=True)]
+    return Node("Pad", filled(Spec(dy.dtype, tuple(stop - start for start, stop in bounds)), 0), widths, GO(0))
+
+
 @op(
     "PadValueGradient(dY) -> dvalue",
     shape=_value_shape,
     scratch=lambda dy: 0,
     example=Sample([1.0, 2.0, 3.0, 4.0], pads=[1, 1]),
+    gradient=_in_margins,
     gradient_of="Pad",
 )
 def pad_value_gradient(dy: Array, *, pads: Ints) -> Array:

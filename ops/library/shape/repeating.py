@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ops import GO, Array, Draw, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.spec import broadcast_shape
 from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
@@ -87,7 +87,18 @@ def _tile_gradient_shape(dy: Spec, *, shape: Ints) -> Shape:
     return shape
 
 
-@op("TileGradient(dY) -> dX", shape=_tile_gradient_shape, work=lambda dy: SUM_WORK * dy.size, gradient_of="Tile")
+def _tiled_again(call: Forward) -> Gradients:
+    sizes = zip(call.inputs[0].shape, call.attrs["shape"], strict=True)
+    return Node("Tile", GO(0), [total // max(size, 1) for total, size in sizes])
+
+
+@op(
+    "TileGradient(dY) -> dX",
+    shape=_tile_gradient_shape,
+    work=lambda dy: SUM_WORK * dy.size,
+    gradient=_tiled_again,
+    gradient_of="Tile",
+)
 def tile_gradient(dy: Array, *, shape: Ints) -> Array:
     """The sum of the tiles of dY.
 

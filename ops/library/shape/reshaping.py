@@ -30,7 +30,15 @@ def identity(x: Array) -> Array:
     return x
 
 
-@pointwise("identity_bp(x: T1, dy) -> dx", aliases=["LinearGrad"], types={"T1": ALL}, moves_data=True, inplace=[(1, 0)])
+@pointwise(
+    "identity_bp(x: T1, dy) -> dx",
+    aliases=["LinearGrad"],
+    types={"T1": ALL},
+    moves_data=True,
+    inplace=[(1, 0)],
+    gradient=[None, GO(0)],
+    gradient_of="identity",
+)
 def identity_bp(x: Array, dy: Array, *, out: Array) -> None:
     """dy, unchanged."""
     out[...] = dy

@@ -6,7 +6,9 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.call import MAX_OUTPUTS
+from ops.core.gradient import Expression
 from ops.core.spec import checked_axes, checked_axis, require_shape
+from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size
 from ops.library.shape.reshaping import VIEW
 from opserve.dtypes import ALL
@@ -84,6 +86,7 @@ def _slice_gradient_shape(dy: Spec, starts: Array, ends: Array, *optional: Array
     decides_shape=_BOUNDS,
     moves_data=True,
     scratch=lambda *_: 0,
+    gradient=adjoint("Slice", I(1), I(2), I(3), I(4)),
     gradient_of="Slice",
 )
 def slice_gradient(
@@ -115,9 +118,15 @@ def _concat_shape(*parts: Spec, axis: int) -> Shape:
 
 
 def _concat_gradient(call: Forward) -> Gradients:
+    """Split's gradient is Concat again, where that of slices would be a sum of as many whole tensors."""
     axis = call.attrs["axis"]
-    edges = itertools.accumulate((part.shape[axis] for part in call.inputs), initial=0)
-    return [Node("Slice", GO(0), [start], [end], [axis]) for start, end in itertools.pairwise(edges)]
+    sizes = [part.shape[axis] for part in call.inputs]
+    gradients: list[Expression] = []
+    for first in range(0, len(sizes), MAX_OUTPUTS):
+        start, some = sum(sizes[:first]), sizes[first : first + MAX_OUTPUTS]
+        joined = GO(0) if some == sizes else Node("Slice", GO(0), [start], [start + sum(some)], [axis])
+        gradients += map(Node("Split", joined, some, axis=axis).output, range(len(some)))
+    return gradients
 
 
 def _concat_samples(draw: Draw) -> Sample:

@@ -1,0 +1,26 @@
+"""What the gradient makers of several families share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops import GO, Array, Forward, Node, Spec
+from ops.core.gradient import Expression
+from ops.core.registry import find
+
+
+def alike(call: Forward, name: str, /, *inputs: Expression, **attrs: Any) -> Node:
+    """A call of the op `name`, with those attributes of `call` that it has too, unless `attrs` gives them."""
+    shared = {key: value for key, value in call.attrs.items() if key in find(name).attrs}
+    return Node(name, *inputs, **shared | attrs)
+
+
+def adjoint(name: str, /, *others: Expression, **attrs: Any) -> Callable[[Forward], Node]:
+    """The gradient maker of an op that is linear in its first input, and whose adjoint is the op `name`."""
+    return lambda call: alike(call, name, GO(0), *others, **attrs)
+
+
+def filled(spec: Spec, number: float) -> Array:
+    """A constant that takes no memory, whatever its shape."""
+    return np.broadcast_to(np.array(number, spec.dtype), spec.shape)
