@@ -68,6 +68,8 @@ class Trace:
         self.foldable: set[int] = set(graph.weights)
         self.chained: set[int] = set()
         """The values that carry a derivative: seeds, tangents, and whatever is computed from them."""
+        self.composites: list[Step] = []
+        """The calls whose expansions stand in `steps`."""
         self.read_data = False
         """Whether a shape came from data that the plan's key does not hold, so that the plan serves this call only."""
         self.memory = 0
@@ -194,6 +196,7 @@ class Trace:
         call = self._call(tuple(key), op, arguments, attrs, origin, output_count)
         if op.composite:
             results = self.expand(call, values, origin)
+            self.composites.append(Step(call, tuple(values), results, origin))
             return tuple(self.marked(x, output=own) for x, own in zip(results, outputs, strict=False)) or results
         step_key = (call, *values)
         if not outputs and step_key in self._made:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Forward, Node, Spec
-from ops.core.gradient import Expression
+from ops import GO, Array, Expression, Forward, Node, Spec
 from ops.core.registry import find
 
 

@@ -141,7 +141,7 @@ def _emitted(op: Op, forward: Sample, draw: Draw) -> Sample | None:
     }
     trace = Trace(graph, Budget())
     make_plan(graph, trace, Wanted(differentiate=True), inputs, seeds, Optimisations(fold=False))
-    for step in trace.steps:
+    for step in (*trace.composites, *trace.steps):
         if step.call.op is op:
             arrays = [None if value is None else np.array(trace.value(value), order="C") for value in step.inputs]
             attrs = {name: value for name, value in step.call.attrs.items() if value is not op.attrs[name].default}

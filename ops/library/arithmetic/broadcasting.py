@@ -2,8 +2,7 @@
 
 import math
 
-from ops import GO, Array, Draw, Forward, Ints, Node, Sample, Shape, Spec, op, require
-from ops.core.gradient import Expression
+from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, op, require
 from ops.core.spec import broadcast_shape, require_broadcasts_to
 from ops.runtime.summation import sum_to_shape
 

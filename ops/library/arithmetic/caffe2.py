@@ -5,10 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from ops import Array, Draw, Sample, Shape, Spec, checkpoint, op
+from ops import (
+    Array,
+    Draw,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Term,
+    composite,
+    op,
+)
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.arithmetic.basic import negated_ratio
-from ops.library.arithmetic.variadic import extreme_gradient, tie_share_gradient, work_per_operand
 from ops.runtime.summation import sum_to_shape
 
 _LARGE = (1024, 1024)
@@ -21,7 +31,7 @@ def _binary_shapes(dc: Spec, a: Spec, b: Spec, c: Spec | None = None) -> list[Sh
     return [a.shape, b.shape]
 
 
-def _binary(with_quotient: bool = False) -> dict[str, Any]:
+def _binary(name: str, with_quotient: bool = False) -> dict[str, Any]:
     def call(dc: Array, a: Array, b: Array) -> Sample:
         return Sample(dc, a, b, a / b) if with_quotient else Sample(dc, a, b)
 
@@ -33,6 +43,7 @@ def _binary(with_quotient: bool = False) -> dict[str, Any]:
         return drawn(draw, draw.broadcastable(shape), draw.broadcastable(shape))
 
     return {
+        "gradient_of": name,
         "shape": _binary_shapes,
         "example": call(np.ones((2, 2)), np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([2.0, 4.0])),
         "samples": samples,
@@ -40,23 +51,26 @@ def _binary(with_quotient: bool = False) -> dict[str, Any]:
     }
 
 
-@op("AddGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary())
-def add_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+def _summed_to(gradient: Term, x: Symbol, whole: Symbol) -> Term:
+    return gradient if x.shape == whole.shape else Node("BroadcastGradient", gradient, shape=x.shape)
+
+
+@composite("AddGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary("Add"))
+def add_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
     """dC summed to the shapes of A and of B."""
-    return [sum_to_shape(dc, a.shape), sum_to_shape(dc, b.shape)]
+    return [_summed_to(dc, a, dc), _summed_to(dc, b, dc)]
 
 
-@op("SubGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary())
-def sub_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+@composite("SubGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary("Sub"))
+def sub_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
     """dC and −dC, summed to the shapes of A and of B."""
-    da, db = add_gradient(dc, a, b)
-    return [da, -db]
+    return [_summed_to(dc, a, dc), -_summed_to(dc, b, dc)]
 
 
-@op("MulGradient(dC, A, B) -> dA, dB", flops=2, inplace=[(0, 0), (0, 1)], **_binary())
-def mul_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
+@composite("MulGradient(dC, A, B) -> dA, dB", inplace=[(0, 0), (0, 1)], **_binary("Mul"))
+def mul_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
     """dC · B and dC · A, summed to the shapes of A and of B."""
-    return [sum_to_shape(dc * b, a.shape), sum_to_shape(dc * a, b.shape)]
+    return [_summed_to(dc * b, a, dc), _summed_to(dc * a, b, dc)]
 
 
 @op(
@@ -65,7 +79,8 @@ def mul_gradient(dc: Array, a: Array, b: Array) -> list[Array]:
     flops=4,
     scratch=lambda dc, *_: 10 * dc.nbytes,
     inplace=[(0, 0)],
-    **_binary(with_quotient=True),
+    decomposition=lambda dc, a, b, c: [_summed_to(dc / b, a, dc), -_summed_to(dc * (c / b), b, dc)],
+    **_binary("Div", with_quotient=True),
 )
 def div_gradient(dc: Array, a: Array, b: Array, c: Array) -> list[Array]:
     """dC / B and −dC · C / B, summed to the shapes of A and of B.
@@ -85,7 +100,7 @@ def _extreme_shapes(y: Spec, dy: Spec, *operands: Spec) -> list[Shape]:
     return [x.shape for x in operands]
 
 
-def _extreme(combine: Callable[[Array, Array], Array]) -> dict[str, Any]:
+def _extreme(name: str, combine: Callable[[Array, Array], Array]) -> dict[str, Any]:
     def call(dy: Array, first: Array, second: Array) -> Sample:
         return Sample(combine(first, second), dy, first, second)
 
@@ -94,7 +109,8 @@ def _extreme(combine: Callable[[Array, Array], Array]) -> dict[str, Any]:
 
     return {
         "shape": _extreme_shapes,
-        "work": lambda *inputs: 4 * work_per_operand(*inputs),
+        "doc": _EXTREME_DOC.format(name),
+        "gradient_of": name,
         "example": call(np.ones(3), np.array([1.0, 5.0, 3.0]), np.array([4.0, 2.0, 3.0])),
         "samples": lambda draw: drawn(draw, shape := draw.shape(), draw.broadcastable(shape)),
         "large": lambda draw: drawn(draw, _LARGE, _LARGE),
@@ -109,29 +125,25 @@ dX: The gradient of each input.
 """
 
 
-@op("MaxGradient(Y, dY, X...) -> dX...", doc=_EXTREME_DOC.format("Max"), **_extreme(np.maximum))
-@op("MinGradient(Y, dY, X...) -> dX...", doc=_EXTREME_DOC.format("Min"), **_extreme(np.minimum))
-def extreme_gradients(y: Array, dy: Array, *operands: Array) -> list[Array]:
-    tie_share_gradient(y, dy, *operands, out=(share := np.empty(y.shape, y.dtype)))
-    gradients = []
-    for x in operands:
-        checkpoint()
-        extreme_gradient(y, share, x, out=(gradient := np.empty_like(share)))
-        gradients.append(sum_to_shape(gradient, x.shape))
-    return gradients
+@composite("MaxGradient(Y, dY, X...) -> dX...", **_extreme("Max", np.maximum))
+@composite("MinGradient(Y, dY, X...) -> dX...", **_extreme("Min", np.minimum))
+def extreme_gradients(y: Symbol, dy: Symbol, *operands: Symbol) -> list[Term]:
+    share = Node("TieShareGradient", y, dy, *operands)
+    return [_summed_to(Node("ExtremeGradient", y, share, x), x, y) for x in operands]
 
 
-@op(
+@composite(
     "MeanGradient(dY) -> dX...",
+    gradient_of="Mean",
     shape=lambda dy, *, output_count: [dy.shape] * (output_count or 2),
     inplace=[(0, 0)],
     example=[2.0, 4.0, 6.0],
     samples=lambda draw: Sample(draw.floats(draw.shape()), output_count=draw.choice(None, 1, 3)),
     large=lambda draw: Sample(draw.floats(_LARGE)),
 )
-def mean_gradient(dy: Array, *, output_count: int) -> list[Array]:
+def mean_gradient(dy: Symbol, *, output_count: int) -> list[Term]:
     """dY divided evenly among the outputs, of which there are 2 unless another number is asked for.
 
     dX: The gradient of each input of Mean.
     """
-    return [dy / output_count for _ in range(output_count)]
+    return [dy / output_count] * output_count

@@ -117,7 +117,12 @@ def _attains(x: Array, extreme: Array) -> Array:
 
 
 @pointwise(
-    "TieShareGradient(Y, dY, X...) -> share", broadcast=True, work=work_per_operand, inplace=[(1, 0)], gradient_of="Max"
+    "TieShareGradient(Y, dY, X...) -> share",
+    broadcast=True,
+    work=work_per_operand,
+    inplace=[(1, 0)],
+    gradient=lambda call: [None, Node("TieShareGradient", I(0), GO(0), *map(I, range(2, len(call.inputs))))],
+    gradient_of="Max",
 )
 def tie_share_gradient(y: Array, dy: Array, *operands: Array, out: Array) -> None:
     """dY divided by the number of inputs that attain the extreme Y.
@@ -136,7 +141,13 @@ def tie_share_gradient(y: Array, dy: Array, *operands: Array, out: Array) -> Non
 
 
 @pointwise(
-    "ExtremeGradient(Y, dY, X) -> dX", broadcast=True, flops=0, inplace=[(1, 0)], one_pass=True, gradient_of="Max"
+    "ExtremeGradient(Y, dY, X) -> dX",
+    broadcast=True,
+    flops=0,
+    inplace=[(1, 0)],
+    one_pass=True,
+    gradient=[None, Node("ExtremeGradient", I(0), GO(0), I(2))],
+    gradient_of="Max",
 )
 def extreme_gradient(y: Array, dy: Array, x: Array, *, out: Array) -> None:
     """dY where X attains the extreme Y or is NaN, and 0 elsewhere.

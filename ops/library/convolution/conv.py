@@ -5,8 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.core.gradient import Expression
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Expression,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Tensor,
+    Term,
+    composite,
+    op,
+    require,
+)
 from ops.core.spec import require_shape
 from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution
@@ -19,8 +37,6 @@ from ops.library.convolution.window import (
     slide,
     spatial_sizes,
 )
-from ops.library.shape.arguments import reshaped
-from ops.runtime.summation import accurate_sum
 
 _DOC = f"""{WINDOW_DOC}
 X: The images, as (batch, channels, *spatial).
@@ -207,15 +223,10 @@ def _bias_shape(dy: Spec) -> Shape:
     return dy.shape[1:2]
 
 
-def _over_channels(call: Forward) -> Gradients:
-    shape = call.inputs[0].shape
-    return Node("Expand", reshaped(GO(0), (shape[1], *[1] * len(shape[2:]))), shape)
-
-
-@op("ConvBiasGradient(dY) -> dB", shape=_bias_shape, gradient=_over_channels, gradient_of="Conv")
-def conv_bias_gradient(dy: Array) -> Array:
+@composite("ConvBiasGradient(dY) -> dB", shape=_bias_shape, gradient_of="Conv")
+def conv_bias_gradient(dy: Symbol) -> Term:
     """The gradient of Conv or ConvTranspose with respect to B: the sum of each channel of dY."""
-    return accurate_sum(dy, (0, *range(2, dy.ndim)))
+    return Node("ReduceSum", dy, [0, *range(2, dy.ndim)], keepdims=False)
 
 
 def _check_transpose(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Convolution:

@@ -6,7 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    O,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Term,
+    composite,
+    op,
+    require,
+)
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
 from ops.core.spec import require_shape
 from ops.library.adjoints import adjoint, alike
@@ -268,18 +286,17 @@ def _global_average_gradient_shape(dy: Spec, *, input_shape: Ints) -> Shape:
     return input_shape
 
 
-@op(
+@composite(
     "GlobalAveragePoolGradient(dY) -> dX",
     shape=_global_average_gradient_shape,
-    gradient=adjoint("GlobalAveragePool"),
     gradient_of="GlobalAveragePool",
 )
-def global_average_pool_gradient(dy: Array, *, input_shape: Ints) -> Array:
+def global_average_pool_gradient(dy: Symbol, *, input_shape: Ints) -> Term:
     """Shares each element of dY evenly among the cells of its channel.
 
     input_shape: The shape of X.
     """
-    return np.broadcast_to(dy / math.prod(input_shape[2:]), input_shape)
+    return Node("Expand", dy / math.prod(input_shape[2:]), input_shape)
 
 
 @op("GlobalMaxPool(X) -> Y", **_GLOBAL, gradient=Node("GlobalMaxPoolGradient", I(0), GO(0)))

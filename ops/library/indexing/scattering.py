@@ -1,13 +1,31 @@
 """Writing by index."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op, require
-from ops.core.gradient import Expression
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Expression,
+    Forward,
+    Gradients,
+    I,
+    Node,
+    O,
+    Sample,
+    Shape,
+    Spec,
+    Term,
+    op,
+    require,
+)
 from ops.core.spec import require_shape
+from ops.library.adjoints import alike, filled
 from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others
 from ops.library.indexing.gathering import element_samples, index_tuples
 from ops.library.indexing.places import (
@@ -20,6 +38,8 @@ from ops.library.indexing.places import (
     tuple_places,
     tuples_shape,
 )
+from ops.library.shape.arguments import reshaped
+from ops.library.zero_wins import times_upstream
 from opserve.dtypes import ALL, BOOL
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -46,33 +66,81 @@ def _updates_gradient(dy: Array, places: Places, data: Array | None, updates: Ar
         return gradient
     products = products_of_others(places, updates)
     products *= places.picked(data)
-    products *= gradient
-    return products
+    return times_upstream(products, gradient)
 
 
-def _gradient(call: Forward, name: str, gather: Callable[[Expression], Node]) -> Gradients:
-    reduction, updates = call.attrs["reduction"], call.inputs[2]
+def _gathered(call: Forward, name: str, x: Expression) -> Node:
+    """What the scatter `name` writes over in `x`. `call` is of that op or of its gradient op."""
+    data, indices = call.inputs[:2]
+    if name == "ScatterElements":
+        return alike(call, "GatherElements", x, I(1))
+    return Node("GatherND", x, I(1)) if indices.shape[-1] else Node("Expand", x, indices.shape[:-1] + data.shape)
+
+
+def _gradient(name: str, call: Forward) -> Gradients:
+    reduction, gather = call.attrs["reduction"], functools.partial(_gathered, call, name)
 
     def scatter(data: Expression, values: Expression, reduction: str = reduction) -> Node:
-        return Node(name, data, I(1), values, **{**call.attrs, "reduction": reduction})
+        return alike(call, name, data, I(1), values, reduction=reduction)
 
-    zeros = np.broadcast_to(np.zeros((), updates.dtype), updates.shape)
+    zeros = filled(call.inputs[2], 0)
     if reduction == "add":
         return [GO(0), None, gather(GO(0))]
     if reduction == "none":
         return [scatter(GO(0), zeros), None, Node(f"{name}Gradient", GO(0), I(1))]
     if reduction == "mul":
-        return [scatter(GO(0), I(2)), None, Node(f"{name}Gradient", GO(0), I(1), I(0), I(2))]
+        return [
+            GO(0) * scatter(filled(call.inputs[0], 1), I(2)),
+            None,
+            Node(f"{name}Gradient", GO(0), I(1), I(0), I(2)),
+        ]
     if reduction == "mean":
         share = scatter(GO(0), zeros)
         return [share, None, gather(share)]
     extreme = gather(O(0))
     ties = scatter(Node("ExtremeGradient", O(0), 1, I(0)), Node("ExtremeGradient", extreme, 1, I(2)), "add")
-    share = Node("Div", GO(0), ties)
+    share = GO(0) / ties
     return [Node("ExtremeGradient", O(0), share, I(0)), None, Node("ExtremeGradient", extreme, gather(share), I(2))]
 
 
-def _scatter_options(updates_shape: UpdatesShape) -> dict[str, Any]:
+def _second_gradient(name: str, call: Forward) -> Gradients:
+    dy, _, data, updates = call.inputs
+    if data is None:
+        return alike(call, name, filled(dy, 0), I(1), GO(0))
+    others = alike(call, f"{name}Gradient", filled(dy, 1), I(1), filled(dy, 1), I(3))
+    total = alike(call, name, filled(dy, 0), I(1), GO(0) * others, reduction="add")
+    places = _gathered(call, name, reshaped(Node("Range", np.array(0), dy.size, 1), dy.shape))
+    change = _change_of_the_others(I(3), GO(0), places, updates.shape) if updates.size else None
+    return [total * I(2), None, total * I(0), change and change * _gathered(call, name, I(0) * I(2))]
+
+
+def _change_of_the_others(updates: Term, direction: Term, places: Term, shape: Shape) -> Term:
+    """How the product of the other updates of each one's place changes along a direction. Nothing is divided.
+
+    Sorted by place, that product is the one of the earlier updates of a run times the one of the later updates.
+    """
+    count = math.prod(shape)
+    places = Node("TopK", reshaped(places, (count,)), [count], largest=False, num_outputs=2)
+    order = places.output(1)
+    updates, direction = (Node("Gather", reshaped(x, (count,)), order) for x in (updates, direction))
+
+    def on_one_side(reverse: bool) -> tuple[Term, Term]:
+        """The product and its change."""
+        neighbours = Node("Pad", places, [-1, 1] if reverse else [1, -1], -1)
+        inner = Node("Equal", places, neighbours)
+        links = Node("Where", inner, updates, 0)
+
+        def carried(terms: Term) -> Term:
+            return Node("DiscountedCumSum", terms, 0, links, reverse=reverse)
+
+        product = Node("Where", inner, carried(Node("Where", inner, 0, updates)), 1)
+        return product, Node("Where", inner, carried(direction * product), 0)
+
+    (before, d_before), (after, d_after) = on_one_side(False), on_one_side(True)
+    return reshaped(Node("GatherGradient", d_before * after + before * d_after, order, shape=[count], axis=0), shape)
+
+
+def _scatter_options(name: str, updates_shape: UpdatesShape) -> dict[str, Any]:
     def shape(data: Spec, indices: Spec, updates: Spec, *, reduction: str, **attrs: int) -> Shape:
         require_shape(updates, updates_shape(data.shape, indices, **attrs), "updates")
         require(reduction != "mean" or data.dtype != BOOL, "reduction", "cannot take the mean of booleans.")
@@ -88,6 +156,7 @@ def _scatter_options(updates_shape: UpdatesShape) -> dict[str, Any]:
         "flops": lambda data, indices, updates, *, reduction: 0 if reduction == "none" else updates.size,
         "work": lambda data, indices, updates: scatter_work(indices, updates) + 256 * data.size,
         "scratch": scratch,
+        "gradient": functools.partial(_gradient, name),
     }
 
 
@@ -108,6 +177,7 @@ def _gradient_options(name: str, updates_shape: UpdatesShape) -> dict[str, Any]:
         "shape": shape,
         "work": lambda dy, indices, *_, **attrs: 2 * scatter_work(*picked(dy, indices, **attrs)),
         "scratch": lambda dy, indices, *_, **attrs: scatter_scratch(dy.size // 4, *picked(dy, indices, **attrs)),
+        "gradient": functools.partial(_second_gradient, name),
         "gradient_of": name,
     }
 
@@ -136,10 +206,6 @@ def _element_samples(draw: Draw) -> Sample:
     return Sample(*read.inputs, draw.floats(read.inputs[1].shape), reduction=_reduction(draw), **read.attrs)
 
 
-def _elements_gradient(call: Forward) -> Gradients:
-    return _gradient(call, "ScatterElements", lambda x: Node("GatherElements", x, I(1), axis=call.attrs["axis"]))
-
-
 def _large_elements(draw: Draw) -> Sample:
     distinct = draw.rng.permuted(np.tile(np.arange(1024), (1024, 1)), axis=1)[:, :512]
     return Sample(draw.floats((1024, 1024)), distinct.copy(), draw.floats((1024, 512)), axis=1)
@@ -152,11 +218,10 @@ def _large_elements(draw: Draw) -> Sample:
 indices: Positions along the axis, negative from its end, in a tensor of the data's rank and the updates' shape.
 axis: The axis to index."""
     + _SCATTER_DOCS,
-    gradient=_elements_gradient,
     example=Sample([1.0, 2.0, 3.0, 4.0], [3, 0], [40.0, 10.0]),
     samples=_element_samples,
     large=_large_elements,
-    **_scatter_options(elements_shape),
+    **_scatter_options("ScatterElements", elements_shape),
 )
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
@@ -197,13 +262,6 @@ def _tuple_samples(draw: Draw) -> Sample:
     return Sample(draw.floats(shape), indices, updates, reduction=_reduction(draw))
 
 
-def _tuples_gradient(call: Forward) -> Gradients:
-    _, indices, updates = call.inputs
-    if indices.shape[-1]:
-        return _gradient(call, "ScatterND", lambda x: Node("GatherND", x, I(1)))
-    return _gradient(call, "ScatterND", lambda x: Node("Expand", x, updates.shape))
-
-
 def _large_tuples(draw: Draw) -> Sample:
     distinct = np.stack(np.divmod(draw.rng.permutation(16384)[:8192], 128), axis=-1)
     return Sample(draw.floats((128, 128, 64)), distinct, draw.floats((8192, 64)))
@@ -215,12 +273,11 @@ def _large_tuples(draw: Draw) -> Sample:
 
 indices: Tuples along the last axis, which index the data's leading axes."""
     + _SCATTER_DOCS,
-    gradient=_tuples_gradient,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1]], [[30.0, 40.0]]),
     samples=_tuple_samples,
     when_empty=_check_tuples,
     large=_large_tuples,
-    **_scatter_options(_tuple_updates_shape),
+    **_scatter_options("ScatterND", _tuple_updates_shape),
 )
 def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
     result = data.copy()

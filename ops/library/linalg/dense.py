@@ -4,13 +4,30 @@ import math
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Tensor,
+    Term,
+    composite,
+    op,
+    require,
+)
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.reduction.stretching import stretch
-from ops.runtime.summation import accurate_sum
+from ops.library.shape.arguments import reshaped
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 
@@ -121,7 +138,7 @@ def _weights_shape(a: Spec, dy: Spec, *, transB: bool) -> Shape:
     return _swapped((a.shape[-1], dy.shape[-1]), transB)
 
 
-def _split(tensor: Tensor, axis: int) -> tuple[int, int]:
+def _split(tensor: Tensor | Symbol, axis: int) -> tuple[int, int]:
     """The shape of the matrix whose columns begin at `axis`."""
     return math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis:])
 
@@ -162,13 +179,9 @@ def _fc_shape(x: Spec, w: Spec, b: Spec, *, axis: int, axis_w: int) -> Shape:
     return (*x.shape[:axis], columns)
 
 
-def _fc_flops(x: Spec, w: Spec, _: Spec, *, axis: int, axis_w: int, output_count: int) -> int:
+def _fc_flops(x: Spec, w: Spec, _: Spec, *, axis: int, axis_w: int) -> int:
     rows, depth, columns = _fc_sizes(x, w, axis, axis_w)
-    return rows * columns * ((4 if output_count == 3 else 2) * depth + 1)
-
-
-def _fc_work(x: Spec, w: Spec, _: Spec, *, axis: int, axis_w: int, output_count: int) -> int:
-    return (2 if output_count == 3 else 1) * product_work(x.dtype, 1, *_fc_sizes(x, w, axis, axis_w))
+    return rows * columns * (2 * depth + 1)
 
 
 def _fc_samples(draw: Draw) -> Sample:
@@ -196,7 +209,7 @@ _FC_GRADIENT = Node("FCGradient", I(0), I(1), GO(0), num_outputs=3)
     params=["W", "b"],
     shape=_fc_shape,
     flops=_fc_flops,
-    work=_fc_work,
+    work=lambda x, w, b, *, axis, axis_w: product_work(x.dtype, 1, *_fc_sizes(x, w, axis, axis_w)),
     gradient=[_FC_GRADIENT.output(2), _FC_GRADIENT.output(0), _FC_GRADIENT.output(1)],
     example=Sample([[1.0, 2.0]], [[1.0, 0.0], [3.0, 4.0]], [10.0, 20.0]),
     samples=_fc_samples,
@@ -213,7 +226,7 @@ def _fc_gradient_shapes(x: Spec, w: Spec, dy: Spec, *, axis: int, axis_w: int) -
     return [w.shape, (columns,), x.shape]
 
 
-@op(
+@composite(
     "FCGradient(X, W, dY) -> dW, db, dX?",
     doc=f"""The gradients of FC's weights, bias and, if asked for, input.
 
@@ -221,15 +234,12 @@ def _fc_gradient_shapes(x: Spec, w: Spec, dy: Spec, *, axis: int, axis_w: int) -
     db: The gradient with respect to b.{_FC_DOCS}""",
     params=["W"],
     shape=_fc_gradient_shapes,
-    flops=_fc_flops,
-    work=_fc_work,
     gradient_of="FC",
 )
 def fc_gradient(
-    x: Array, w: Array, dy: Array, *, output_count: int, axis: int = 1, axis_w: int = 1, float16_compute: bool = False
-) -> list[Array]:
-    dy = dy.reshape(_split(dy, -1))
-    gradients = [multiply(dy.T, x.reshape(_split(x, axis))).reshape(w.shape), accurate_sum(dy, (0,))]
-    if output_count == 3:
-        gradients.append(multiply(dy, w.reshape(_split(w, axis_w))).reshape(x.shape))
-    return gradients
+    x: Symbol, w: Symbol, dy: Symbol, *, axis: int = 1, axis_w: int = 1, float16_compute: bool = False
+) -> list[Term]:
+    rows = reshaped(dy, _split(dy, -1))
+    dw = Node("Gemm", rows, reshaped(x, _split(x, axis)), transA=True)
+    dx = Node("Gemm", rows, reshaped(w, _split(w, axis_w)))
+    return [reshaped(dw, w.shape), Node("ReduceSum", rows, [0], keepdims=False), reshaped(dx, x.shape)]

@@ -1,19 +1,43 @@
 """Det, whose gradient exists for singular matrices too."""
 
 import contextlib
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, checkpoint, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Tensor,
+    checkpoint,
+    op,
+    require,
+)
+from ops.core.call import WORK_PER_CALL
 from ops.core.spec import require_shape
-from ops.library.reduction.products import reduce_prod_gradient
+from ops.library.adjoints import filled
+from ops.library.reduction.products import reduce_prod, reduce_prod_gradient
+from ops.library.reduction.signature import summed
+from ops.library.shape.arguments import reshaped
+from ops.library.zero_wins import times_upstream
 from opserve.dtypes import FLOAT64
 
 # Bounds the time between two checkpoints when there are many small matrices.
 _ELEMENTS_AT_ONCE = 1 << 16
 # A smaller determinant may have lost digits to underflow.
 _TINY = 1e-290
+# Each one makes a derivative four times the work.
+_MOST_DIRECTIONS = 8
 
 
 def _batch_shape(x: Spec) -> Shape:
@@ -103,12 +127,28 @@ def _gradient_shape(x: Spec, dy: Spec) -> Shape:
     return x.shape
 
 
+def _second_gradient(call: Forward) -> Gradients:
+    x, dy = call.inputs
+    cofactors = Node("DetGradient", I(0), filled(dy, 1))
+    dx = Node("DetHigherGradient", I(0), GO(0)) * reshaped(I(1), (*dy.shape, 1, 1))
+    return [dx, summed(GO(0) * cofactors, (x.ndim - 2, x.ndim - 1), keepdims=False)]
+
+
+def _parts(count: int, elements: int) -> Iterator[slice]:
+    """Runs of `count` matrices, each of which stands for so many elements."""
+    step = max(1, _ELEMENTS_AT_ONCE // elements)
+    for start in range(0, count, step):
+        checkpoint()
+        yield slice(start, start + step)
+
+
 @op(
     "DetGradient(X, dY) -> dX",
     shape=_gradient_shape,
     flops=lambda x, dy: 3 * x.size * x.shape[-1],
     work=lambda x, dy: x.size * (128 * x.shape[-1] + 32_768) + 262_144 * dy.size,
     scratch=lambda x, dy: 128 * min(x.size, _ELEMENTS_AT_ONCE + x.shape[-1] ** 2),
+    gradient=_second_gradient,
     gradient_of="Det",
 )
 def det_gradient(x: Array, dy: Array) -> Array:
@@ -119,9 +159,100 @@ def det_gradient(x: Array, dy: Array) -> Array:
     size = x.shape[-1]
     matrices, factors = x.reshape(-1, size, size), dy.reshape(-1, 1, 1)
     dx = np.empty(matrices.shape, x.dtype)
-    step = max(1, _ELEMENTS_AT_ONCE // size**2)
-    for start in range(0, len(matrices), step):
-        checkpoint()
-        part = slice(start, start + step)
-        np.multiply(_cofactors(matrices[part].astype(FLOAT64, copy=False)), factors[part], out=dx[part])
+    for part in _parts(len(matrices), size**2):
+        dx[part] = times_upstream(_cofactors(matrices[part].astype(FLOAT64, copy=False)), factors[part])
     return dx.reshape(x.shape)
+
+
+def _higher_shape(x: Spec, *directions: Spec) -> Shape:
+    _batch_shape(x)
+    many = f"takes at most {_MOST_DIRECTIONS} directions, which give Det's derivative of order {_MOST_DIRECTIONS + 1}."
+    require(len(directions) <= _MOST_DIRECTIONS, "directions", many, "arity")
+    shape = directions[0].shape[: -x.ndim] + x.shape
+    for index, direction in enumerate(directions):
+        require_shape(direction, shape, f"directions_{index}")
+    return shape
+
+
+def _higher_gradient(call: Forward) -> Gradients:
+    """A derivative is symmetric in its directions, and the arriving gradient is one more."""
+    directions = [I(index) for index in range(1, len(call.inputs))]
+    others = [directions, *[[other for other in directions if other != own] for own in directions]]
+    return [Node("DetHigherGradient", I(0), *kept, GO(0)) for kept in others]
+
+
+def _higher_samples(draw: Draw) -> Sample:
+    (x,) = _samples(draw).inputs
+    x[..., : draw.integer(0, 3)] = 1
+    return Sample(x, *draw.floats((draw.integer(1, 2), *draw.shape(0, 1), *x.shape)))
+
+
+@op(
+    "DetHigherGradient(X, directions...) -> dX",
+    shape=_higher_shape,
+    flops=lambda x, *moves: 4 ** len(moves) * len(moves) * moves[0].size * x.shape[-1],
+    work=lambda x, *moves: (
+        4 ** len(moves) * len(moves) * (moves[0].size * (128 * x.shape[-1] + 32_768) + 4 * WORK_PER_CALL)
+    ),
+    scratch=lambda x, *moves: (128 << len(moves)) * min(moves[0].size, _ELEMENTS_AT_ONCE + _stack_size(x, moves[0])),
+    gradient=_higher_gradient,
+    gradient_of="DetGradient",
+    samples=_higher_samples,
+)
+def det_higher_gradient(x: Array, *directions: Array) -> Array:
+    """The derivative of the matrix of cofactors of X, taken once along each direction. X may be singular.
+
+    directions: Tensors of one shape: that of X, after any further axes.
+    dX: The gradient in X of Det's derivative along those directions.
+    """
+    size, shape = x.shape[-1], directions[0].shape
+    if len(directions) >= size:
+        return np.zeros(shape, x.dtype)
+    matrices = x.reshape(-1, size, size)
+    moves = [direction.reshape(-1, *matrices.shape) for direction in directions]
+    dx = np.empty(moves[0].shape, x.dtype)
+    for part in _parts(len(matrices), _stack_size(x, directions[0])):
+        finite = np.isfinite(matrices[part]).all((1, 2), keepdims=True)
+        some = [move[:, part] for move in moves]
+        change = _change_of_cofactors(np.where(finite, matrices[part], 0).astype(FLOAT64), some)
+        moving = np.all([move.any((2, 3), keepdims=True) for move in some], axis=0)
+        dx[:, part] = np.where(moving, np.where(finite, change, np.nan), 0)
+    return dx.reshape(shape)
+
+
+def _stack_size(x: Tensor, direction: Tensor) -> int:
+    """The elements that a direction has for each matrix."""
+    return math.prod(direction.shape[: -x.ndim]) * x.shape[-1] ** 2
+
+
+def _change_of_cofactors(matrices: Array, directions: Sequence[Array]) -> Array:
+    """A derivative of a determinant is affine in each singular value, so the smallest need not be inverted.
+
+    Those are moved to plus and to minus the next one, the pivot, and the results are interpolated. Powers of the pivot
+    cancel throughout, so it may be 0 too.
+    """
+    left, values, right = np.linalg.svd(matrices)
+    order = len(directions)
+    pivot = values[:, -order - 1, None]
+    ratios = np.where(values > pivot, pivot / values, 1)
+    fractions = np.where(pivot > 0, values[:, -order:] / pivot, 0)
+    turned = [left.mT @ direction @ right.mT for direction in directions]
+    total = np.zeros(turned[0].shape)
+    for signs in itertools.product((1, -1), repeat=order):
+        ratios[:, -order:] = signs
+        weight = ((fractions + signs) / 2).prod(1)
+        total += weight[:, None, None] * _change_of_adjugate(ratios[:, :, None], turned)
+    scale = np.sign(np.linalg.det(left @ right)) * reduce_prod(values[:, : -order - 1], (1,)).ravel()
+    return np.asarray(left @ total.mT @ right * scale[:, None, None])
+
+
+def _change_of_adjugate(reciprocals: Array, directions: Sequence[Array]) -> Array:
+    """For a diagonal M, the derivative of adj M along all directions, over det M. It follows from M adj M = det M."""
+    identity = np.eye(reciprocals.shape[1])
+    by_subset = [reciprocals * identity]
+    for subset in range(1, 1 << len(directions)):
+        checkpoint()
+        terms = [move @ by_subset[subset ^ 1 << k] for k, move in enumerate(directions) if subset >> k & 1]
+        determinant = np.trace(terms[0], axis1=-2, axis2=-1)[..., None, None]
+        by_subset.append(reciprocals * (determinant * identity - sum(terms)))
+    return np.asarray(by_subset[-1])

@@ -4,8 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ops import GO, Array, Draw, DType, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
-from ops.core.gradient import Expression
+from ops import GO, Array, Draw, DType, Expression, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
 from opserve.dtypes import FLOATS, WIDE_INTEGERS

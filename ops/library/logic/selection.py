@@ -32,6 +32,7 @@ def where(condition: Array, x: Array, y: Array, *, out: Array) -> None:
     moves_data=True,
     inplace=[(1, 0)],
     one_pass=True,
+    gradient=[None, Node("WhereGradient", I(0), GO(0))],
     example=Sample([True, False, True], [1.0, 2.0, 3.0]),
 )
 def where_gradient(condition: Array, dy: Array, *, out: Array) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, require
 from ops.core.spec import require_shape
+from ops.library.zero_wins import chain_product
 from ops.runtime.summation import wide_mean, wide_sum
 
 Reduction = Literal["none", "sum", "mean"]
@@ -93,13 +94,15 @@ class Labels:
         """The gradient of each weighted loss."""
         if self._reduction == "none":
             return dy[:, None]
-        return np.asarray(dy / self._total_weight()) if self._reduction == "mean" else dy
+        return np.asarray(dy / self._total_weight()) if self._reduction == "mean" and dy else dy
 
     def loss_gradient(self, dy: Array) -> Array:
         """The gradient of each unweighted loss, or one that they all share."""
-        return self.masked(self._arriving(dy) if self._weights is None else self._arriving(dy) * self._weights)
+        arriving = self._arriving(dy)
+        return self.masked(arriving if self._weights is None else chain_product(arriving, self._weights))
 
     def weight_gradient(self, losses: Array, dy: Array) -> Array:
         losses, dy = losses.astype(np.float64), dy.astype(np.float64)
         excess = losses - self.reduce(losses) if self._reduction == "mean" else losses
-        return np.bincount(self._classes.ravel(), self.masked(self._arriving(dy) * excess).ravel(), self._shape[1])
+        terms = self.masked(chain_product(self._arriving(dy), excess))
+        return np.bincount(self._classes.ravel(), terms.ravel(), self._shape[1])

@@ -1,16 +1,22 @@
 """NegativeLogLikelihoodLoss, and SoftmaxCrossEntropyLoss, which is that loss of a LogSoftmax."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Forward, Gradients, I, Node, O, Sample, Shape, Spec, op
+from ops import GO, Array, Expression, Forward, Gradients, I, Node, O, Sample, Shape, Spec, Symbol, Term, op
 from ops.core.spec import require_shape
+from ops.library.adjoints import alike, filled
 from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
 from ops.library.reduction.exponentials import log_partition, softmax_over
-from ops.library.reduction.stretching import stretch
+from ops.library.reduction.signature import summed
+from ops.library.zero_wins import times_upstream
 from ops.runtime.summation import wide_sum
+from opserve.dtypes import INT64
+
+Slopes = Callable[[Labels, Array, Array], Array]
 
 _LIKELIHOOD = ("input", "target", "weight")
 _ENTROPY = ("scores", "labels", "weights")
@@ -45,8 +51,42 @@ def _gradient_shape(
     return x.shape
 
 
-def _weight_gradient(log_probabilities: Node | None = None) -> Node:
-    return Node("NegativeLogLikelihoodLossGradientWeight", log_probabilities or I(0), I(1), GO(0), I(2))
+def _declare_gradient(signature: str, names: tuple[str, str, str], **options: Any) -> Callable[[Slopes], Slopes]:
+    """Declare a gradient op of a loss over a function of the checked labels, the scores and dY."""
+    options.setdefault("shape", functools.partial(_gradient_shape, names))
+
+    def declare(slopes: Slopes) -> Slopes:
+        @op(signature, doc=f"{slopes.__doc__}{_DOCS}", **options)
+        def kernel(
+            x: Array,
+            labels: Array,
+            dy: Array,
+            weights: Array | None,
+            *,
+            ignore_index: int | None = None,
+            reduction: Reduction = "mean",
+        ) -> Array:
+            return slopes(Labels(names[1], x, labels, weights, ignore_index, reduction), x, dy)
+
+        return slopes
+
+    return declare
+
+
+def _weight_gradient(log_probabilities: Term) -> Node:
+    return Node("NegativeLogLikelihoodLossGradientWeight", log_probabilities, I(1), GO(0), I(2))
+
+
+def _shares(call: Forward, dy: Expression, keepdims: bool) -> Term:
+    """In a gradient op's call, what `dy` makes of each sample's weight: 0 if it is ignored, even if all of them are."""
+    return -summed(alike(call, "NegativeLogLikelihoodLossGradient", I(0), I(1), dy, I(3)), (1,), keepdims)
+
+
+def _through_likelihood(call: Forward, log_probabilities: Term) -> list[Expression]:
+    """The gradients of dY · NegativeLogLikelihoodLoss in a gradient op's labels, dY and weights."""
+    losses = alike(call, "NegativeLogLikelihoodLoss", log_probabilities, I(1), reduction="none")
+    d_dy = losses * _shares(call, filled(call.inputs[2], 1), keepdims=False)
+    return [None, d_dy, alike(call, "NegativeLogLikelihoodLossGradientWeight", log_probabilities, I(1), I(2), I(3))]
 
 
 @op(
@@ -55,7 +95,7 @@ def _weight_gradient(log_probabilities: Node | None = None) -> Node:
     onnx=True,
     shape=functools.partial(loss_shape, _LIKELIHOOD),
     flops=lambda x, target, weight: 2 * target.size,
-    gradient=[Node("NegativeLogLikelihoodLossGradient", I(0), I(1), GO(0), I(2)), None, _weight_gradient()],
+    gradient=[Node("NegativeLogLikelihoodLossGradient", I(0), I(1), GO(0), I(2)), None, _weight_gradient(I(0))],
     example=Sample([[-0.1, -2.4], [-1.2, -0.4]], [0, 1]),
     samples=loss_samples,
     large=lambda draw: Sample(draw.floats((4, 21, 128, 128), -6, 0), draw.integers((4, 128, 128), 0, 20)),
@@ -68,56 +108,59 @@ def negative_log_likelihood(
     return labels.reduce(0 - labels.pick(x))
 
 
-@op(
+@_declare_gradient(
     "NegativeLogLikelihoodLossGradient(input, target: Tind, dY, weight?) -> dX",
-    doc="The gradient of NegativeLogLikelihoodLoss with respect to its input." + _DOCS,
+    _LIKELIHOOD,
     shape_only=["input"],
-    shape=functools.partial(_gradient_shape, _LIKELIHOOD),
     flops=lambda x, target, *_: 2 * target.size,
+    gradient=lambda call: [None, *_through_likelihood(call, GO(0))],
     gradient_of="NegativeLogLikelihoodLoss",
     **_costs(0, 0),
 )
-def negative_log_likelihood_gradient(
-    x: Array,
-    target: Array,
-    dy: Array,
-    weight: Array | None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
-) -> Array:
-    labels = Labels("target", x, target, weight, ignore_index, reduction)
+def negative_log_likelihood_gradient(labels: Labels, x: Array, dy: Array) -> Array:
+    """The gradient of NegativeLogLikelihoodLoss with respect to its input."""
     dx = np.zeros(x.shape, x.dtype)
     labels.put(0 - labels.loss_gradient(dy), dx)
     return dx
 
 
-@op(
+def _sums_by_class(
+    x: Symbol, target: Symbol, dy: Symbol, weight: Symbol | None, *, ignore_index: int | None, reduction: str
+) -> Term:
+    def loss(log_probabilities: Expression, reduction: str, weights: Symbol | None = weight) -> Term:
+        name = "NegativeLogLikelihoodLoss"
+        return Node(name, log_probabilities, target, weights, ignore_index=ignore_index, reduction=reduction)
+
+    terms = loss(x, "none", None)
+    if reduction == "mean":
+        terms = (terms - loss(x, "mean")) / loss(filled(Spec(x.dtype, x.shape), -1), "sum")
+    terms = terms * dy
+    classes = Node("Cast", target, to=INT64)
+    if ignore_index is not None:
+        ignored = Node("Equal", classes, ignore_index)
+        classes, terms = (Node("Where", ignored, 0, values) for values in (classes, terms))
+    return Node("GatherGradient", terms, classes, shape=x.shape[1:2])
+
+
+@_declare_gradient(
     "NegativeLogLikelihoodLossGradientWeight(input, target: Tind, dY, weight?) -> dWeight",
-    doc="The gradient of NegativeLogLikelihoodLoss with respect to its weights." + _DOCS,
+    _LIKELIHOOD,
     shape=lambda *inputs, reduction: _gradient_shape(_LIKELIHOOD, *inputs, reduction=reduction)[1:2],
     flops=lambda x, target, *_: 4 * target.size,
+    decomposition=_sums_by_class,
     example=Sample([[-0.1, -2.4], [-1.2, -0.4]], [0, 1], 1.0, [1.0, 3.0]),
     gradient_of="NegativeLogLikelihoodLoss",
     **_costs(0, 1),
 )
-def negative_log_likelihood_gradient_weight(
-    x: Array,
-    target: Array,
-    dy: Array,
-    weight: Array | None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
-) -> Array:
-    labels = Labels("target", x, target, weight, ignore_index, reduction)
+def negative_log_likelihood_gradient_weight(labels: Labels, x: Array, dy: Array) -> Array:
+    """The gradient of NegativeLogLikelihoodLoss with respect to its weights."""
     return labels.weight_gradient(0 - labels.pick(x), dy)
 
 
 def _cross_entropy_gradient(forward: Forward) -> Gradients:
     d_scores = Node("SoftmaxCrossEntropyLossGradient", I(0), I(1), GO(0), I(2))
     if any(forward.flowing[1:]):
-        d_scores = Node("Add", d_scores, Node("LogSoftmaxGradient", O(1), GO(1), axis=1))
+        d_scores = d_scores + Node("LogSoftmaxGradient", O(1), GO(1), axis=1)
     return [d_scores, None, _weight_gradient(Node("LogSoftmax", I(0), axis=1))]
 
 
@@ -150,29 +193,30 @@ def softmax_cross_entropy(
     return [loss, partition.log_softmax()] if output_count > 1 else [loss]
 
 
-@op(
+def _cross_entropy_second_gradient(call: Forward) -> Gradients:
+    scores, labels = call.inputs[:2]
+    ones = filled(Spec(scores.dtype, labels.shape), 1)
+    slopes = alike(call, "SoftmaxCrossEntropyLossGradient", I(0), I(1), ones, reduction="none")
+    # How each label's log-probability changes along the arriving gradient. The other classes' are not read.
+    change = Node("Expand", -summed(GO(0) * slopes, (1,)), scores.shape)
+    d_scores = Node("SoftmaxGradient", Node("Softmax", I(0), axis=1), GO(0), axis=1) * _shares(
+        call, I(2), keepdims=True
+    )
+    return [d_scores, *_through_likelihood(call, change)]
+
+
+@_declare_gradient(
     "SoftmaxCrossEntropyLossGradient(scores, labels: Tind, dY, weights?) -> dX",
-    doc="The gradient of SoftmaxCrossEntropyLoss with respect to the scores, accurate for confident ones too." + _DOCS,
-    shape=functools.partial(_gradient_shape, _ENTROPY),
+    _ENTROPY,
     flops=5,
+    gradient=_cross_entropy_second_gradient,
     gradient_of="SoftmaxCrossEntropyLoss",
     **_costs(2048, 6),
 )
-def softmax_cross_entropy_gradient(
-    scores: Array,
-    labels: Array,
-    dy: Array,
-    weights: Array | None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
-) -> Array:
-    read = Labels("labels", scores, labels, weights, ignore_index, reduction)
+def softmax_cross_entropy_gradient(labels: Labels, scores: Array, dy: Array) -> Array:
+    """The gradient of SoftmaxCrossEntropyLoss with respect to the scores, accurate for confident ones too."""
     dx = np.ascontiguousarray(softmax_over(scores, (1,)))
     # At the label the slope is p − 1, which cancels. Minus the sum of the other probabilities does not.
-    read.put(0, dx)
-    read.put(-wide_sum(dx, (1,)), dx)
-    stretch(np.multiply, dx, read.loss_gradient(dy), dx)
-    if read.counted is not None:
-        np.moveaxis(dx, 1, -1)[~read.counted[:, 0]] = 0
-    return dx
+    labels.put(0, dx)
+    labels.put(-wide_sum(dx, (1,)), dx)
+    return times_upstream(dx, labels.loss_gradient(dy))

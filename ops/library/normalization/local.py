@@ -1,12 +1,30 @@
 """LRN, which normalizes each element by its neighbours across channels."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, checkpoint, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    I,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Term,
+    checkpoint,
+    op,
+    require,
+)
 from ops.core.spec import require_shape
 from ops.library.reduction.widening import within_range
+from ops.library.shape.arguments import reshaped
+from ops.library.zero_wins import Multiply, with_chain_products
 
 
 def _shape(x: Spec, dy: Spec | None = None, *, size: int) -> Shape:
@@ -91,7 +109,19 @@ def lrn(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
     return within_range(compute, x, under="ignore")
 
 
-@op("LRNGradient(X, dY) -> dX", gradient_of="LRN", **_COMMON)
+def _in_other_ops(x: Symbol, dy: Symbol, *, size: int, alpha: float, beta: float, bias: float) -> Term:
+    def window_sums(terms: Term, *reach: int) -> Term:
+        before, after = (min(channels, x.shape[1] - 1) for channels in reach)
+        planes, width = reshaped(terms, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))), before + after + 1
+        means = Node("AveragePool", planes, kernel_shape=[width, 1], pads=[before, 0, after, 0], count_include_pad=True)
+        return reshaped(means, x.shape) * width
+
+    base = window_sums(x * x, (size - 1) // 2, size // 2) * (alpha / size) + bias
+    direct = dy * base**-beta
+    return direct - window_sums(direct * (x / base), size // 2, (size - 1) // 2) * x * (2 * alpha * beta / size)
+
+
+@op("LRNGradient(X, dY) -> dX", decomposition=_in_other_ops, gradient_of="LRN", **_COMMON)
 def lrn_gradient(
     x: Array, dy: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
@@ -103,14 +133,13 @@ def lrn_gradient(
     bias: What was added before the power was taken.
     """
 
-    def compute(x: Array, dy: Array) -> Array:
+    def compute(multiply: Multiply, x: Array, dy: Array) -> Array:
         base, denominator = _base_and_denominator(x, size, alpha, beta, bias)
-        dx: Array = np.divide(dy, denominator, out=denominator)
-        shares = np.divide(x, base, out=base)
-        shares *= dx
-        through_windows = _window_sums(shares, size // 2, (size - 1) // 2) * x
+        dx = multiply(dy, np.reciprocal(denominator, out=denominator))
+        shares = multiply(np.divide(x, base, out=base), dx)
+        through_windows = multiply(_window_sums(shares, size // 2, (size - 1) // 2), x)
         through_windows *= 2 * alpha * beta / size
         dx -= through_windows
         return dx
 
-    return within_range(compute, x, dy, under="ignore")
+    return with_chain_products(lambda times: within_range(functools.partial(compute, times), x, dy, under="ignore"))

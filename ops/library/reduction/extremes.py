@@ -48,7 +48,7 @@ def reduce_max(x: Array, axes: Axes) -> Array:
     return extreme(np.maximum, x, axes) if x.size else _of_nothing(x, axes, highest=False)
 
 
-@reduction_gradient("ReduceMax", reads="XY", scratch=1)
+@reduction_gradient("ReduceMax", reads="XY", curvature=None, scratch=1)
 def reduce_max_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
     """dY shared evenly among the elements of X that equal their maximum Y."""
     return _shared_among_ties(x, y, dy, axes)
@@ -63,7 +63,7 @@ def reduce_min(x: Array, axes: Axes) -> Array:
     return extreme(np.minimum, x, axes) if x.size else _of_nothing(x, axes, highest=True)
 
 
-@reduction_gradient("ReduceMin", reads="XY", scratch=1)
+@reduction_gradient("ReduceMin", reads="XY", curvature=None, scratch=1)
 def reduce_min_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
     """dY shared evenly among the elements of X that equal their minimum Y."""
     return _shared_among_ties(x, y, dy, axes)

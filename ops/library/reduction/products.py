@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops import Array
-from ops.library.reduction.signature import reduction, reduction_gradient
+from ops import Array, Node, Symbol, Term
+from ops.library.reduction.signature import along_one_axis, reduction, reduction_gradient
+from ops.library.zero_wins import chain_product
 from ops.runtime.summation import Axes, kept_shape, term_count
 
 Multiply = Callable[..., Array]
@@ -83,9 +84,23 @@ def reduce_prod(x: Array, axes: Axes) -> Array:
     return _in_range(_product, _factors_first(x, tuple(sorted(axes))))
 
 
-@reduction_gradient("ReduceProd", reads="X", work=4096, scratch=18)
+def _change_of_the_others(x: Symbol, _: Term, direction: Term, axes: Axes) -> Term:
+    """The others' product is that of the earlier factors times that of the later ones, so nothing is divided."""
+
+    def along(x: Term, direction: Term, axis: int) -> Term:
+        before, after = (Node("CumProd", x, axis, exclusive=True, reverse=reverse) for reverse in (False, True))
+        through_before = Node("CumProdGradient", x, axis, direction * after, exclusive=True)
+        return through_before + Node("CumProdGradient", x, axis, direction * before, exclusive=True, reverse=True)
+
+    return along_one_axis(along, x.shape, axes, x, direction)
+
+
+@reduction_gradient("ReduceProd", reads="X", curvature=_change_of_the_others, work=4096, scratch=18)
 def reduce_prod_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the product of the other elements along the reduced axes, which is right even if some are 0."""
     axes = tuple(sorted(axes))
-    dx = _in_range(_times_the_others, _factors_first(x, axes), _factors_first(dy, axes))
+    factors, seed = _factors_first(x, axes), _factors_first(dy, axes)
+    dx = _in_range(_times_the_others, factors, seed)
+    if not (seed.all() and np.isfinite(seed).all()) and (undefined := np.isnan(dx)).any():
+        dx = np.where(undefined, chain_product(_in_range(_times_the_others, factors, np.ones_like(seed)), seed), dx)
     return np.moveaxis(dx.reshape(*[x.shape[axis] for axis in axes], *dx.shape[1:]), range(len(axes)), axes)

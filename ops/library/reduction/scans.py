@@ -1,17 +1,36 @@
 """Running sums and products."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, DType, Forward, I, Node, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    DType,
+    Forward,
+    Gradients,
+    I,
+    Node,
+    O,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Term,
+    op,
+    require,
+)
 from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.signature import SUMMABLE
 from ops.library.reduction.stretching import pieces
 from ops.library.reduction.widening import within_range
+from ops.library.zero_wins import Multiply, with_chain_products
 from opserve.dtypes import FLOAT32, FLOAT64
 
 _LARGE = 16_384
@@ -121,27 +140,84 @@ def cumprod(x: Array, axis: Array, *, exclusive: bool = False, reverse: bool = F
     return _scan(np.multiply, x, axis, exclusive, reverse)
 
 
-def _recurrence(factors: Array, terms: Array) -> Array:
+def _recurrence(multiply: Multiply, factors: Array, terms: Array) -> Array:
     """s[i] = terms[i] + factors[i] · s[i + 1], with one factor fewer than terms. Each round halves the length."""
     if len(terms) == 1:
         return terms
     pairs, links = len(terms) // 2, (len(terms) - 1) // 2
     merged = terms[::2].copy("K")
-    merged[:pairs] += factors[::2] * terms[1::2]
-    even = _recurrence(factors[::2][:links] * factors[1::2], merged)
+    merged[:pairs] += multiply(factors[::2], terms[1::2])
+    even = _recurrence(multiply, multiply(factors[::2][:links], factors[1::2]), merged)
     result = np.empty_like(terms)
     result[::2], result[1::2] = even, terms[1::2]
-    result[1::2][:links] += factors[1::2] * even[1:]
+    result[1::2][:links] += multiply(factors[1::2], even[1:])
     return result
+
+
+_RECURRENCE_COSTS: dict[str, Any] = {
+    "flops": 4,
+    "work": lambda x, *_: 32_768 * x.size,
+    "scratch": lambda x, *_: 128 * x.size,
+}
+
+
+def _discounted_shape(x: Spec, axis: Spec, factors: Spec) -> Shape:
+    require_shape(factors, _shape(x, axis), "factors")
+    return x.shape
+
+
+def _discounted_gradient(call: Forward) -> Gradients:
+    dx = Node("DiscountedCumSum", GO(0), I(1), I(2), reverse=not call.attrs["reverse"])
+    return [dx, None, dx * O(0)]
+
+
+def _discounted_samples(draw: Draw) -> Sample:
+    factors, axis = _samples(draw).inputs
+    return Sample(draw.floats(factors.shape), axis, factors, reverse=draw.flag())
+
+
+@op(
+    "DiscountedCumSum(x, axis: Tind, factors) -> y",
+    shape=_discounted_shape,
+    gradient=_discounted_gradient,
+    example=Sample([1.0, 2.0, 3.0, 4.0], 0, [0.5, 0.5, 0.5, 0.5]),
+    samples=_discounted_samples,
+    large=lambda draw: Sample(draw.floats((512, 512)), 1, draw.floats((512, 512), 0.9, 1.1)),
+    **_RECURRENCE_COSTS,
+)
+def discounted_cumsum(x: Array, axis: Array, factors: Array, *, reverse: bool = False) -> Array:
+    """The running sum y[i + 1] = x[i] + factors[i] · y[i], from y[0] = 0. Higher derivatives of products use it.
+
+    In its products 0 times an infinity or NaN is 0, so a factor of 0 starts the sum afresh.
+
+    axis: One number: the axis to run along.
+    factors: What the sum so far is multiplied by at each step.
+    reverse: Whether to start from the end of the axis.
+    """
+    y = np.zeros_like(x)
+    terms, links, out = (_in_scan_order(array, axis, not reverse) for array in (x, factors, y))
+    if len(terms) > 1:
+        out[:-1] = _in_range(_recurrence, links[1:-1], terms[1:])
+    return y
+
+
+def _in_range(compute: Callable[[Multiply, Array, Array], Array], factors: Array, terms: Array) -> Array:
+    return with_chain_products(
+        lambda multiply: within_range(functools.partial(compute, multiply), factors, terms, under="raise")
+    )
+
+
+def _before_times_after(x: Symbol, axis: Symbol, dy: Symbol, *, exclusive: bool, reverse: bool) -> Term:
+    later = Node("DiscountedCumSum", dy if exclusive else dy * x, axis, x, reverse=not reverse)
+    return Node("CumProd", x, axis, exclusive=True, reverse=reverse) * (later if exclusive else dy + later)
 
 
 @op(
     "CumProdGradient(x, axis: Tind, dY) -> dX",
     shape=_shape,
-    flops=4,
-    work=lambda x, *_: 32_768 * x.size,
-    scratch=lambda x, *_: 128 * x.size,
+    decomposition=_before_times_after,
     gradient_of="CumProd",
+    **_RECURRENCE_COSTS,
 )
 def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = False, reverse: bool = False) -> Array:
     """The gradient of CumProd. It never divides by x, so it is right where x holds zeros.
@@ -155,13 +231,12 @@ def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = Fals
     if exclusive:
         factors, arriving, out = factors[:-1], arriving[1:], out[:-1]
     if len(factors):
-        out[...] = within_range(_through_products, factors, arriving, under="raise")
+        out[...] = _in_range(_through_products, factors, arriving)
     return dx
 
 
-def _through_products(factors: Array, arriving: Array) -> Array:
+def _through_products(multiply: Multiply, factors: Array, arriving: Array) -> Array:
     before = np.empty_like(factors)
     before[0] = 1
     _accumulate(np.multiply, factors[:-1], before[1:])
-    before *= _recurrence(factors[1:], arriving)
-    return before
+    return multiply(before, _recurrence(multiply, factors[1:], arriving))

@@ -2,17 +2,41 @@
 
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
-from ops import GO, Array, Draw, DType, Forward, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    DType,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    O,
+    Sample,
+    Shape,
+    Spec,
+    Symbol,
+    Term,
+    composite,
+    op,
+    require,
+)
 from ops.core.declare import Kernel
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
-from ops.runtime.summation import Axes, kept_shape
+from ops.library.adjoints import alike, filled
+from ops.library.shape.arguments import reshaped
+from ops.runtime.summation import Axes, kept_shape, term_count
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 SUMMABLE = FLOATS | WIDE_INTEGERS
 
 Reducer = Callable[[Array, Axes], Array]
+# From X, the reduction's slopes, a direction and the axes: how the slopes change along that direction.
+Curvature = Callable[[Symbol, Term, Term, Axes], Term]
 
 _FORWARD_DOCS = """
 
@@ -107,7 +131,7 @@ def reduction(
     return declare
 
 
-def _documented(function: Callable[..., Array], ports: str) -> str:
+def _documented(function: Callable[..., object], ports: str) -> str:
     return "\n".join(line.strip() for line in (function.__doc__ or "").strip().splitlines()) + ports
 
 
@@ -118,37 +142,87 @@ def _checked_gradient(shape: Shape, axes: Ints, keepdims: bool, *reduced: Spec) 
     return shape
 
 
-def reduction_gradient(name: str, *, reads: str, work: int = 1024, scratch: int = 6) -> Callable[[Kernel], Kernel]:
-    """Declare the gradient of a Reduce op over a function of X (or else its shape), any Y, dY and the axes.
+def summed(terms: Term, axes: Axes, keepdims: bool = True) -> Term:
+    return Node("ReduceSum", terms, axes, keepdims=keepdims, noop_with_empty_axes=True)
 
-    Y and dY reach the function with the reduced axes kept.
+
+def along_one_axis(compute: Callable[..., Term], shape: Shape, axes: Axes, *terms: Term) -> Term:
+    """`compute(*terms, axis)`, with `axes` made one axis meanwhile. The terms and the result have the same shape."""
+    if len(axes) == 1:
+        return compute(*terms, *axes)
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    order = [*others, *axes]
+    lines = (*[shape[axis] for axis in others], term_count(shape, axes))
+    result = compute(*[reshaped(Node("Transpose", term, perm=order), lines) for term in terms], len(others))
+    moved = reshaped(result, tuple(shape[axis] for axis in order))
+    return Node("Transpose", moved, perm=sorted(range(len(shape)), key=order.__getitem__))
+
+
+def _gradient_options(name: str, function: Callable[..., object], reads: str) -> dict[str, Any]:
+    return {
+        "signature": f"{name}Gradient({', '.join([*reads, 'dY'])}) -> dX",
+        "doc": _documented(function, _GRADIENT_DOCS),
+        "shape": (
+            (lambda x, *reduced, axes, keepdims: _checked_gradient(x.shape, axes, keepdims, *reduced))
+            if reads
+            else lambda dy, *, shape, axes, keepdims: _checked_gradient(shape, axes, keepdims, dy)
+        ),
+        "gradient_of": name,
+    }
+
+
+def composite_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
+    """Declare the gradient of a Reduce op over a function that gives it in other ops.
+
+    That takes X (or else its shape), dY with the reduced axes kept, and the axes.
     """
 
     def declare(function: Kernel) -> Kernel:
-        def apply(x: Array | None, shape: Shape, reduced: tuple[Array, ...], axes: Ints) -> Array:
-            chosen, ranked = checked_axes(axes, len(shape)), shape or (1,)
+        def apply(first: Symbol | Shape, shape: Shape, dy: Symbol, axes: Ints) -> Term:
+            chosen = checked_axes(axes, len(shape))
+            result: Term = function(first, reshaped(dy, kept_shape(shape, chosen)), chosen)
+            return result
+
+        def from_data(x: Symbol, dy: Symbol, *, axes: Ints, keepdims: bool = True) -> Term:
+            return apply(x, x.shape, dy, axes)
+
+        def from_shape(dy: Symbol, *, shape: Ints, axes: Ints, keepdims: bool = True) -> Term:
+            return apply(shape, shape, dy, axes)
+
+        composite(**_gradient_options(name, function, reads))(from_data if reads else from_shape)
+        return function
+
+    return declare
+
+
+def reduction_gradient(
+    name: str, *, reads: str, curvature: Curvature | None, work: int = 1024, scratch: int = 6
+) -> Callable[[Kernel], Kernel]:
+    """Declare the gradient of a Reduce op over a function of X, any Y, dY and the axes.
+
+    Y and dY reach the function with the reduced axes kept. The result is dY times slopes that depend on X alone.
+    """
+
+    def gradient(call: Forward) -> Gradients:
+        x, dy = Symbol("I", 0, *call.inputs[0]), Symbol("I", len(reads), *call.inputs[-1])
+        axes = checked_axes(call.attrs["axes"], x.ndim)
+        slopes = alike(call, f"{name}Gradient", *map(I, range(len(reads))), filled(call.inputs[-1], 1))
+        dx = curvature and curvature(x, slopes, GO(0), axes) * reshaped(dy, kept_shape(x.shape, axes))
+        return [dx, *[None] * (len(reads) - 1), summed(GO(0) * slopes, axes, call.attrs["keepdims"])]
+
+    def declare(function: Kernel) -> Kernel:
+        @op(
+            **_gradient_options(name, function, reads),
+            work=lambda x, *reduced: work * x.size,
+            scratch=lambda x, *reduced: scratch * x.nbytes + 32 * reduced[-1].size,
+            gradient=gradient,
+        )
+        def kernel(x: Array, *reduced: Array, axes: Ints, keepdims: bool = True) -> Array:
+            chosen, ranked = checked_axes(axes, x.ndim), x.shape or (1,)
             kept = [tensor.reshape(kept_shape(ranked, chosen)) for tensor in reduced]
-            result: Array = function(ranked if x is None else x.reshape(ranked), *kept, chosen)
-            return result.reshape(shape)
+            result: Array = function(x.reshape(ranked), *kept, chosen)
+            return result.reshape(x.shape)
 
-        def from_data(x: Array, *reduced: Array, axes: Ints, keepdims: bool = True) -> Array:
-            return apply(x, x.shape, reduced, axes)
-
-        def from_shape(dy: Array, *, shape: Ints, axes: Ints, keepdims: bool = True) -> Array:
-            return apply(None, shape, (dy,), axes)
-
-        op(
-            f"{name}Gradient({', '.join([*reads, 'dY'])}) -> dX",
-            doc=_documented(function, _GRADIENT_DOCS),
-            shape=(
-                (lambda x, *reduced, axes, keepdims: _checked_gradient(x.shape, axes, keepdims, *reduced))
-                if reads
-                else lambda dy, *, shape, axes, keepdims: _checked_gradient(shape, axes, keepdims, dy)
-            ),
-            work=lambda first, *reduced: work * first.size,
-            scratch=lambda *inputs: scratch * inputs[0].nbytes + 32 * inputs[-1].size,
-            gradient_of=name,
-        )(from_data if reads else from_shape)
         return function
 
     return declare

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ops import Array, Shape
+from ops import Array, Node, Shape, Symbol, Term
 from ops.library.reduction.exponentials import log_sum_exp, softmax_over
 from ops.library.reduction.norms import measure, rescaled
-from ops.library.reduction.signature import reduction, reduction_gradient
+from ops.library.reduction.signature import along_one_axis, composite_gradient, reduction, reduction_gradient, summed
 from ops.library.reduction.stretching import stretch
+from ops.library.zero_wins import times_upstream
 from ops.runtime.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
 from opserve.dtypes import FLOATS, UNSIGNED
 
@@ -17,10 +18,10 @@ def reduce_sum(x: Array, axes: Axes) -> Array:
     return accurate_sum(x, axes)
 
 
-@reduction_gradient("ReduceSum", reads="", scratch=1)
-def reduce_sum_gradient(shape: Shape, dy: Array, axes: Axes) -> Array:
+@composite_gradient("ReduceSum", reads="")
+def reduce_sum_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
     """dY repeated along the reduced axes."""
-    return np.broadcast_to(dy.copy(), shape)
+    return Node("Expand", dy, shape)
 
 
 @reduction("ReduceMean", reads="")
@@ -40,10 +41,10 @@ def reduce_mean(x: Array, axes: Axes) -> Array:
     return np.asarray(floor + ((floor < 0) & (left > 0)))
 
 
-@reduction_gradient("ReduceMean", reads="", scratch=1)
-def reduce_mean_gradient(shape: Shape, dy: Array, axes: Axes) -> Array:
+@composite_gradient("ReduceMean", reads="")
+def reduce_mean_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
     """dY over the number of terms, repeated along the reduced axes."""
-    return np.broadcast_to(dy / term_count(shape, axes), shape)
+    return Node("Expand", dy / term_count(shape, axes), shape)
 
 
 @reduction("ReduceSumSquare", reads="X", flops=2)
@@ -52,11 +53,10 @@ def reduce_sum_square(x: Array, axes: Axes) -> Array:
     return wide_sum(x, axes, x) if x.dtype in FLOATS else accurate_sum(x * x, axes)
 
 
-@reduction_gradient("ReduceSumSquare", reads="X", scratch=1)
-def reduce_sum_square_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+@composite_gradient("ReduceSumSquare", reads="X")
+def reduce_sum_square_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
     """2 · X · dY."""
-    doubled = 2 * dy
-    return stretch(np.multiply, x, doubled) if np.isfinite(doubled).all() else x * dy * 2
+    return x * dy * 2
 
 
 @reduction("ReduceL1", reads="X", flops=2)
@@ -65,11 +65,10 @@ def reduce_l1(x: Array, axes: Axes) -> Array:
     return accurate_sum(np.abs(x), axes)
 
 
-@reduction_gradient("ReduceL1", reads="X", scratch=1)
-def reduce_l1_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+@composite_gradient("ReduceL1", reads="X")
+def reduce_l1_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
     """dY · sign X, which is 0 where X is."""
-    dx: Array = np.sign(x)
-    return stretch(np.multiply, dx, dy, dx)
+    return Node("Sign", x) * dy
 
 
 @reduction("ReduceL2", reads="X", flops=2, work=4096, scratch=8)
@@ -83,13 +82,19 @@ def reduce_l2(x: Array, axes: Axes) -> Array:
     return norm if x.dtype in FLOATS else norm.astype(np.uint64)
 
 
-@reduction_gradient("ReduceL2", reads="X", work=4096)
+def _turning(x: Symbol, unit: Term, direction: Term, axes: Axes) -> Term:
+    """The part of the direction that lies across the unit vector, over the norm. It is 0 where the norm is."""
+    norm = Node("ReduceL2", x, axes, noop_with_empty_axes=True)
+    zero = Node("Equal", norm, 0)
+    return Node("Where", zero, 0, direction - unit * summed(direction * unit, axes)) / Node("Where", zero, 1, norm)
+
+
+@reduction_gradient("ReduceL2", reads="X", curvature=_turning, work=4096)
 def reduce_l2_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY · X / ‖X‖, and 0 where the norm is."""
     values, norm, _ = measure(x, axes, 2)
     norm[norm == 0] = 1
-    dx = stretch(np.divide, values, norm)
-    return stretch(np.multiply, dx, dy, dx)
+    return times_upstream(stretch(np.divide, values, norm), dy)
 
 
 def _sum_in_units(x: Array, axes: Axes) -> tuple[Array, Array | float]:
@@ -108,11 +113,14 @@ def reduce_log_sum(x: Array, axes: Axes) -> Array:
     return np.asarray(np.log(total) + np.log(unit))
 
 
-@reduction_gradient("ReduceLogSum", reads="X")
+@reduction_gradient(
+    "ReduceLogSum", reads="X", curvature=lambda x, slopes, direction, axes: -summed(direction * slopes, axes) * slopes
+)
 def reduce_log_sum_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY over the sum of X, repeated along the reduced axes."""
     total, unit = _sum_in_units(x, axes)
-    return np.broadcast_to((dy / total / unit).astype(x.dtype), x.shape)
+    quotient = np.where((dy == 0) | np.isinf(total), 0, dy / total / unit)
+    return np.broadcast_to(quotient.astype(x.dtype), x.shape)
 
 
 @reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=4096)
@@ -121,8 +129,13 @@ def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     return log_sum_exp(x, axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
 
 
-@reduction_gradient("ReduceLogSumExp", reads="X", work=4096)
+def _through_softmax(x: Symbol, softmax: Term, direction: Term, axes: Axes) -> Term:
+    return along_one_axis(
+        lambda y, dy, axis: Node("SoftmaxGradient", y, dy, axis=axis), x.shape, axes, softmax, direction
+    )
+
+
+@reduction_gradient("ReduceLogSumExp", reads="X", curvature=_through_softmax, work=4096)
 def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the softmax of X over the reduced axes."""
-    dx = softmax_over(x, axes)
-    return stretch(np.multiply, dx, dy, dx)
+    return times_upstream(softmax_over(x, axes), dy)

@@ -1,7 +1,6 @@
 """Shapes, axes and counts that arrive as tensors or attributes."""
 
-from ops import Array, Ints, Node, Shape, Tensor, require
-from ops.core.gradient import Expression
+from ops import Array, Ints, Node, Shape, Symbol, Tensor, Term, require
 
 LARGE_IMAGES = (8, 32, 64, 64)
 LARGE_TOKENS = (8, 128, 1024)
@@ -33,5 +32,7 @@ def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def reshaped(expression: Expression, shape: Shape) -> Node:
-    return Node("Reshape", expression, shape, allowzero=True)
+def reshaped(term: Term, shape: Shape) -> Term:
+    if isinstance(term, Symbol) and term.shape == shape:
+        return term
+    return Node("Reshape", term, shape, allowzero=True)

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Tensor, op, require
+from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES
 from ops.library.shape.reshaping import VIEW
 from opserve.dtypes import ALL
@@ -91,51 +92,44 @@ def _block_samples(draw: Draw, deep: bool) -> Sample:
     return Sample(draw.floats(shape), blocksize=block, mode=draw.choice("DCR", "CRD"))
 
 
-@op(
-    "DepthToSpace(input) -> output",
-    types={"T": ALL},
-    onnx=True,
-    moves_data=True,
-    shape=_wide_shape,
-    scratch=lambda x: 0,
-    gradient=lambda call: Node("SpaceToDepth", GO(0), **call.attrs),
-    example=Sample(np.arange(8.0).reshape(1, 4, 1, 2), blocksize=2),
-    samples=lambda draw: _block_samples(draw, deep=True),
-    large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),
+def _declare_blocks(name: str, inverse: str, summary: str, example: Shape, from_deep: bool) -> None:
+    shape = _wide_shape if from_deep else _deep_shape
+
+    @op(
+        f"{name}(input) -> output",
+        doc=f"""{summary}
+
+        input: Images with the axes N, C, H and W.
+        blocksize: The side of a block.
+        mode: In DCR the place in the block varies slowest along the {"input" if from_deep else "result"}'s channels,
+            and in CRD fastest.
+        """,
+        types={"T": ALL},
+        onnx=True,
+        moves_data=True,
+        shape=shape,
+        scratch=lambda x: 0,
+        gradient=adjoint(inverse),
+        example=Sample(np.arange(8.0).reshape(example), blocksize=2),
+        samples=lambda draw: _block_samples(draw, from_deep),
+        large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),
+    )
+    def kernel(x: Array, *, blocksize: int, mode: Mode = "DCR") -> Array:
+        result = np.empty(shape(x, blocksize=blocksize), x.dtype)
+        deep, wide = (x, result) if from_deep else (result, x)
+        for pair in _paired_columns(deep, wide, blocksize, mode):
+            source, target = pair if from_deep else pair[::-1]
+            target[...] = source
+        return result
+
+
+_declare_blocks(
+    "DepthToSpace",
+    "SpaceToDepth",
+    "Groups of channels spread out into square blocks of pixels.",
+    (1, 4, 1, 2),
+    from_deep=True,
 )
-def depth_to_space(x: Array, *, blocksize: int, mode: Mode = "DCR") -> Array:
-    """Groups of channels spread out into square blocks of pixels.
-
-    input: Images with the axes N, C, H and W.
-    blocksize: The side of a block.
-    mode: In DCR the place in the block varies slowest along the input's channels, and in CRD fastest.
-    """
-    result = np.empty(_wide_shape(x, blocksize=blocksize), x.dtype)
-    for deep, wide in _paired_columns(x, result, blocksize, mode):
-        wide[...] = deep
-    return result
-
-
-@op(
-    "SpaceToDepth(input) -> output",
-    types={"T": ALL},
-    onnx=True,
-    moves_data=True,
-    shape=_deep_shape,
-    scratch=lambda x: 0,
-    gradient=lambda call: Node("DepthToSpace", GO(0), **call.attrs),
-    example=Sample(np.arange(8.0).reshape(1, 1, 2, 4), blocksize=2),
-    samples=lambda draw: _block_samples(draw, deep=False),
-    large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),
+_declare_blocks(
+    "SpaceToDepth", "DepthToSpace", "Square blocks of pixels stacked into channels.", (1, 1, 2, 4), from_deep=False
 )
-def space_to_depth(x: Array, *, blocksize: int, mode: Mode = "DCR") -> Array:
-    """Square blocks of pixels stacked into channels.
-
-    input: Images with the axes N, C, H and W.
-    blocksize: The side of a block.
-    mode: In DCR the place in the block varies slowest along the result's channels, and in CRD fastest.
-    """
-    result = np.empty(_deep_shape(x, blocksize=blocksize), x.dtype)
-    for deep, wide in _paired_columns(result, x, blocksize, mode):
-        deep[...] = wide
-    return result

@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import GO, Array, Draw, Expression, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.call import MAX_OUTPUTS
-from ops.core.gradient import Expression
 from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size

@@ -8,7 +8,7 @@ from ops import OpError, Spec
 from ops.core.call import Call
 from ops.core.registry import find
 from ops.core.sample import Draw
-from ops.inprocess import gradient, run
+from ops.inprocess import bind, gradient, run
 from ops.runtime import blas
 from ops.testing.sampling import sample_of
 
@@ -71,7 +71,9 @@ def test_gemm_does_not_read_c_when_beta_is_zero():
 
 def test_fc_costs_are_those_of_caffe2():
     assert call("FC", (4, 8), (5, 8), (5,)).flops == 340
-    assert call("FCGradient", (4, 8), (5, 8), (4, 5), output_count=3).flops == 660
+    inputs = [np.ones(shape, "f4") for shape in ((4, 8), (5, 8), (4, 5))]
+    cost = bind("FCGradient", inputs, {}, 3).plan(inputs).cost
+    assert (cost.flops, cost.params_bytes) == (660, 160)
 
 
 def test_det_is_exact_where_the_pivots_are_and_does_not_overflow_early():
