@@ -1,11 +1,12 @@
 """Ops and models as JSON-ready dicts, for the describing routes, the command line and the docs."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from app.examples.of_models import model_examples
+from app.examples.of_ops import op_examples
+from app.examples.values import json_value
+from app.search import search
 from ops.core.attributes import Attribute
 from ops.core.call import Call
 from ops.core.errors import NotFoundError, quoted, suggestion
@@ -14,22 +15,18 @@ from ops.core.registry import all_ops, op_of
 from ops.core.sample import Sample
 from ops.core.schema import Op, Port, named_ports
 from ops.core.spec import spec_of
-from ops.graph.graph import Declared, Graph
+from ops.graph.graph import Declared
 from ops.graph.model import Model
 from ops.graph.recipe import node_attrs
 from ops.testing.sampling import example_of
 from ops.transforms.rules import gradient_expressions
-from opserve.dtypes import FLOATS, NAMES, Array
-from opserve.numbers import nested_lists
+from opserve.dtypes import FLOATS, NAMES
 
 Description = dict[str, Any]
 
-_MADE_UP_DIGITS = 4
-_EXAMPLE_ELEMENTS = 256
-
 
 def op_summaries(q: str | None = None, family: str | None = None) -> list[Description]:
-    """The ops of `family` whose names or docs hold every word of `q`, those with the closest names first."""
+    """The ops of `family` that match `q`, the best first."""
     ops = all_ops()
     if family:
         families = sorted({op.family for op in ops})
@@ -37,21 +34,7 @@ def op_summaries(q: str | None = None, family: str | None = None) -> list[Descri
         if not ops:
             detail = f"There is no family {quoted(family)}.{suggestion(family, families)}"
             raise NotFoundError("unknown_family", f"{detail} The families are {', '.join(families)}.")
-    if words := (q or "").lower().split():
-        texts = {op: " ".join((op.name, *op.aliases, op.family, op.doc)).lower() for op in ops}
-        ops = [op for op in ops if all(word in texts[op] for word in words)]
-        ops.sort(key=lambda op: _distance(op, "".join(words)))
-    return [_summary(op) for op in ops]
-
-
-def _distance(op: Op, sought: str) -> tuple[bool, ...]:
-    names = [name.lower() for name in (op.name, *op.aliases)]
-    return (
-        sought not in names,
-        not any(sought in name for name in names),
-        op.is_gradient,
-        not any(name.startswith(sought) for name in names),
-    )
+    return [_summary(op) for op in search(ops, q or "")]
 
 
 def _summary(op: Op) -> Description:
@@ -79,7 +62,7 @@ def describe_op(op: Op) -> Description:
         "onnx": op.name if op.onnx else None,
         "elementwise": op.elementwise,
         "gradient": None if op.gradient is None else _gradient_nodes(op, sample),
-        "example": _request(op, sample),
+        **op_examples(op, sample),
     }
 
 
@@ -112,37 +95,6 @@ def _attribute(attribute: Attribute) -> Description:
         "default": json_value(attribute.default),
         "choices": list(attribute.choices),
     }
-
-
-def json_value(value: Any) -> Any:
-    """An attribute or a constant, as a request writes it."""
-    if isinstance(value, np.ndarray):
-        return _tensor(value)
-    if isinstance(value, np.dtype):
-        return NAMES[value]
-    if isinstance(value, list | tuple):
-        return [json_value(item) for item in value]
-    return nested_lists(np.asarray(value)) if isinstance(value, float | np.generic) else value
-
-
-def _tensor(array: Array, digits: int | None = None) -> Description:
-    """Floats get `digits` significant digits, or else the fewest that read back as the same value."""
-    data = array
-    if array.dtype in FLOATS:
-        texts = [f"{float(x):.{digits}g}" if digits else str(x) for x in array.flat]
-        data = np.array([float(text) for text in texts]).reshape(array.shape)
-    shape = {} if array.size else {"shape": list(array.shape)}
-    return {"dtype": NAMES[array.dtype], **shape, "data": nested_lists(data)}
-
-
-def _request(op: Op, sample: Sample) -> Description:
-    digits = _MADE_UP_DIGITS if op.example is None else None
-    request: Description = {"inputs": [None if x is None else _tensor(x, digits) for x in sample.inputs]}
-    if sample.attrs:
-        request["attrs"] = {name: json_value(op.attrs[name].read(value)) for name, value in sample.attrs.items()}
-    if sample.output_count is not None:
-        request["num_outputs"] = sample.output_count
-    return request
 
 
 def _gradient_nodes(op: Op, sample: Sample) -> list[Description]:
@@ -217,9 +169,9 @@ def model_summary(model: Model) -> Description:
 
 
 def describe_model(model: Model) -> Description:
-    """The summary and an example, with `weights` and inner `values` if the model was loaded with any exposed."""
+    """The summary and examples, with `weights` and inner `values` if the model was loaded with any exposed."""
     graph = model.graph
-    described = model_summary(model) | {"example": _model_request(graph)}
+    described = model_summary(model) | model_examples(graph)
     inner = {name: value for name, value in graph.names.items() if name not in graph.declared}
     if not inner:
         return described
@@ -232,18 +184,6 @@ def describe_model(model: Model) -> Description:
         ],
         "values": [{"name": name, "op": writers[value]} for name, value in inner.items() if value in writers],
     }
-
-
-def _model_request(graph: Graph) -> Description | None:
-    """Inputs of ones, with every free dimension 1. None if they are too large to read."""
-    inputs = {}
-    for name in graph.inputs:
-        dtype, declared = graph.declared[name]
-        shape = [size if isinstance(size, int) else 1 for size in declared or ()]
-        if math.prod(shape) > _EXAMPLE_ELEMENTS:
-            return None
-        inputs[name] = _tensor(np.ones(shape, dtype))
-    return {"inputs": inputs}
 
 
 def _declared(name: str, declared: Declared) -> Description:

@@ -9,7 +9,7 @@ from typing import Any
 from app.cli.failure import MISUSED, CommandError
 from app.cli.results import named_tensor
 from app.cli.terminal import with_progress
-from app.describe import json_value
+from app.examples.values import json_value
 from ops.core.errors import KernelError, OpError
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op, named_ports

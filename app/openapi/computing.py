@@ -38,9 +38,26 @@ class _Target(NamedTuple):
     """In PascalCase. Its schemas and operations are named after it."""
     tag: str
     subject: str
-    example: Description | None
+    examples: Mapping[Verb, Description | None]
     doc: str = ""
-    path_examples: Mapping[str, str] = {}
+    names: Mapping[Verb, str] = {}
+    """For a path with `{name}`: the op or model that each example is for."""
+
+
+def _examples(described: Description) -> dict[Verb, Description | None]:
+    example = described["example"]
+    return {"run": example, "gradient": described["gradient_example"], "plan": described.get("plan_example", example)}
+
+
+def _any_model(models: Mapping[str, Model]) -> _Target:
+    """Each verb shows the first model that has an example of it."""
+    examples: dict[Verb, Description] = {}
+    names: dict[Verb, str] = {}
+    for name, model in models.items():
+        for verb, example in _examples(describe_model(model)).items():
+            if example and verb not in examples:
+                examples[verb], names[verb] = example, name
+    return _Target("/v1/models/{name}", "Model", "models", "any model", examples, names=names)
 
 
 class Computing:
@@ -50,13 +67,12 @@ class Computing:
         self.paths: dict[str, Schema] = {}
         self.schemas = envelope_schemas()
         self._taken = {"op", "graph", "model"}
-        sinh = describe_op(find("Sinh"))["example"]
-        any_op = _Target("/v1/ops/{name}", "Op", "ops", "any op", sinh, path_examples={"name": "Sinh"})
+        sinh = _examples(describe_op(find("Sinh")))
+        any_op = _Target("/v1/ops/{name}", "Op", "ops", "any op", sinh, names=dict.fromkeys(VERBS, "Sinh"))
         self._add(any_op, envelope.OpCall, envelope.OpGradient)
-        graph = _Target("/v1/graph", "Graph", "graphs", "a graph", _GRAPH_EXAMPLE)
+        graph = _Target("/v1/graph", "Graph", "graphs", "a graph", dict.fromkeys(VERBS, _GRAPH_EXAMPLE))
         self._add(graph, envelope.GraphCall, envelope.GraphGradient, inputs=ref("ArgumentMap"))
-        any_model = _Target("/v1/models/{name}", "Model", "models", "any model", None)
-        self._add(any_model, envelope.ModelCall, envelope.ModelGradient)
+        self._add(_any_model(models), envelope.ModelCall, envelope.ModelGradient)
         # ONNX's ops come first, so that they keep their plain identifiers whatever else is declared.
         for op in sorted(all_ops(), key=lambda op: not op.onnx):
             self._add_op(op)
@@ -80,9 +96,9 @@ class Computing:
 
     def _add_op(self, op: Op) -> None:
         described, identifier = describe_op(op), self._identifier(op.name)
-        example = described["example"]
-        names = (name for name, _ in named_ports(op.inputs, len(example["inputs"])))
-        example["inputs"] = {name: x for name, x in zip(names, example["inputs"], strict=True) if x}
+        given = described["example"]["inputs"]
+        by_name = {name: x for (name, _), x in zip(named_ports(op.inputs, len(given)), given, strict=True) if x}
+        examples = {verb: example and example | {"inputs": by_name} for verb, example in _examples(described).items()}
         narrowed: dict[str, Any] = {
             "inputs": self._inputs(identifier, op_inputs(described)),
             "attrs": self._named(f"{identifier}Attrs", op_attrs(described)) if op.attrs else None,
@@ -91,14 +107,14 @@ class Computing:
             narrowed["num_outputs"] = None
         required = ["inputs"] * bool(op.inputs) + ["attrs"] * any(attr.required for attr in op.attrs.values())
         doc = f"`{signature(op)}`\n\n{markdown(op.doc)}"
-        target = _Target(f"/v1/ops/{op.name}", identifier, family_tag(op), op.name, example, doc)
+        target = _Target(f"/v1/ops/{op.name}", identifier, family_tag(op), op.name, examples, doc)
         differentiable = any(map(op.differentiable, op.inputs))
         self._add(target, envelope.OpCall, envelope.OpGradient if differentiable else None, required, **narrowed)
 
     def _add_model(self, model: Model) -> None:
         described, identifier = describe_model(model), self._identifier(f"Model {model.name}")
         path = f"/v1/models/{quote(model.name, safe='')}"
-        target = _Target(path, identifier, "models", model.name, described["example"], markdown(model.doc))
+        target = _Target(path, identifier, "models", model.name, _examples(described), markdown(model.doc))
         differentiable = "weights" in described or any(port["differentiable"] for port in described["inputs"])
         inputs = self._inputs(identifier, model_inputs(described))
         self._add(target, envelope.ModelCall, envelope.ModelGradient if differentiable else None, inputs=inputs)
@@ -115,8 +131,8 @@ class Computing:
 
     def _add_operation(self, target: _Target, verb: Verb, body: Schema) -> None:
         content: Schema = {media_type: {"schema": body} for media_type in _MEDIA_TYPES}
-        if target.example:
-            content["application/json"]["example"] = target.example
+        if example := target.examples.get(verb):
+            content["application/json"]["example"] = example
         words = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", target.identifier).lower()
         operation: Schema = {
             "operationId": f"{verb}_{words}",
@@ -127,7 +143,7 @@ class Computing:
         }
         if target.doc:
             operation["description"] = target.doc
-        if parameters := path_parameters(target.path, **target.path_examples):
+        if parameters := path_parameters(target.path, name=target.names.get(verb)):
             operation["parameters"] = parameters
         self.paths[target.path if verb == "run" else f"{target.path}/{verb}"] = {"post": operation}
 

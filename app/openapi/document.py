@@ -38,6 +38,7 @@ def build_document(service: FastAPI, catalogue: Catalogue) -> Schema:
     for path, item in paths.items():
         for operation in item.values():
             _restate_errors(path, operation)
+            _fill_in_path(path, operation, catalogue)
     for unused in ("HTTPValidationError", "ValidationError"):
         del components["schemas"][unused]
 
@@ -60,3 +61,11 @@ def _restate_errors(path: str, operation: Schema) -> None:
     else:
         statuses += [401, *[404, 422] * ("parameters" in operation)]
     operation["responses"] |= errors(path, sorted(statuses))
+
+
+def _fill_in_path(path: str, operation: Schema, catalogue: Catalogue) -> None:
+    """Under /v2 an op is a model too, so only /v1/models needs one that is loaded."""
+    name = next(iter(catalogue.models), None) if path.startswith("/v1/models") else "Sinh"
+    for parameter in operation.get("parameters", ()):
+        if parameter["in"] == "path" and (example := {"name": name, "version": "1"}.get(parameter["name"])):
+            parameter["example"] = example

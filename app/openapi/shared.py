@@ -136,10 +136,10 @@ ERROR_RESPONSES = {
 }
 
 
-def path_parameters(path: str, **examples: str) -> list[Schema]:
+def path_parameters(path: str, **examples: str | None) -> list[Schema]:
     return [
         {"name": name, "in": "path", "required": True, "schema": TEXT}
-        | ({"example": examples[name]} if name in examples else {})
+        | ({"example": examples[name]} if examples.get(name) else {})
         for name in re.findall(r"{(\w+)}", path)
     ]
 

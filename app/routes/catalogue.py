@@ -70,6 +70,7 @@ class OpDescription(OpSummary):
         Field(description="The backward nodes of the example: none for a step function, null if it has no gradient."),
     ]
     example: Annotated[dict[str, Any], Field(description="A request that runs as it stands.")]
+    gradient_example: Annotated[dict[str, Any] | None, Field(description="The same for `/gradient`, if it has one.")]
 
 
 class ModelTensor(TypedDict):
@@ -104,7 +105,12 @@ class ModelList(TypedDict):
 class ModelDescription(ModelSummary):
     """`weights` and `values` are listed only by a service started with --expose-internals."""
 
-    example: Annotated[dict[str, Any] | None, Field(description="A request of ones, if the inputs are small.")]
+    example: Annotated[dict[str, Any] | None, Field(description="A request that runs, if the inputs are small.")]
+    gradient_example: Annotated[dict[str, Any] | None, Field(description="The same for `/gradient`, if it has one.")]
+    plan_example: Annotated[
+        dict[str, Any] | None,
+        Field(description="The same for `/plan`, with no data for large inputs. Null if no sizes were found that fit."),
+    ]
     weights: NotRequired[list[ModelTensor]]
     values: NotRequired[list[ModelValue]]
 

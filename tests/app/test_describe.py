@@ -2,12 +2,15 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from app.describe import describe_model, describe_op
+from app.engine.jobs import model_job
 from docs.generate_ops import PAGE, reference
 from ops.core.registry import all_ops, find
 from ops.onnx.loading import load_models
+from ops.runtime.budget import Budget
 from ops.testing.sampling import example_of, function_of
 
 
@@ -28,6 +31,29 @@ def test_search_puts_the_closest_name_first(http):
     assert names(http, q="TanhGrad")[0] == "tanh_bp"
     assert "Sinh" in names(http, q="SINE hyperbolic")
     assert names(http, q="no such words") == []
+
+
+@pytest.mark.parametrize(
+    ("query", "first"),
+    [
+        ("leaky_relu", "LeakyRelu"),
+        ("Leaky-ReLU", "LeakyRelu"),
+        ("max pool", "MaxPool"),
+        ("tanh_bp", "tanh_bp"),
+        ("relu", "relu"),
+        ("Relu", "Relu"),
+        ("sofmax", "Softmax"),
+        ("sigmiod", "Sigmoid"),
+        ("batch normalisation", "BatchNormalization"),
+        ("convolution", "Conv"),
+        ("conv2d", "Conv"),
+        ("transposed convolution", "ConvTranspose"),
+        ("matrix multiplication", "MatMul"),
+        ("subtract", "Sub"),
+    ],
+)
+def test_search_forgives_separators_slips_and_whole_words(http, query, first):
+    assert names(http, q=query)[0] == first
 
 
 def test_filters_by_family(http):
@@ -112,6 +138,61 @@ def test_the_wiring_run_as_a_graph_gives_the_gradient(http, op):
         np.testing.assert_allclose(array_of(reply.json()["outputs"][0]), expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["Softmax", "InstanceNormalization", "BatchNormalization", "Sinh"])
+def test_the_gradient_example_shows_a_gradient(http, name):
+    example = http.get(f"/v1/ops/{name}").json()["gradient_example"]
+    assert ("output_grads" in example) == (name != "Sinh")
+    for gradient in http.post(f"/v1/ops/{name}/gradient", json=example).json()["gradients"]:
+        assert abs(array_of(gradient)).max() > 0.01
+
+
+ALL_VERBS = {"run", "gradient", "plan"}
+MODELS = {
+    "a window": ("float[n, 1, h, w] x", "y = Conv(x, k)", {"k": (2, 1, 3, 3)}, ALL_VERBS),
+    "free channels": ("float[?, ?, ?, ?] x", "y = Conv(x, k)", {"k": (2, 3, 5, 5)}, ALL_VERBS),
+    "one size only": (
+        "float[n, 1, h, w] x",
+        "c = Conv(x, k) p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c) f = Flatten(p) y = MatMul(f, m)",
+        {"k": (2, 1, 5, 5), "m": (288, 3)},
+        ALL_VERBS,
+    ),
+    "two widths": (
+        "float[n, a] x, float[n, b] z",
+        "p = MatMul(x, k) q = MatMul(z, m) y = Add(p, q)",
+        {"k": (37, 2), "m": (5, 2)},
+        ALL_VERBS,
+    ),
+    "no rank": ("float[] x", "y = MatMul(x, k)", {"k": (3, 2)}, ALL_VERBS),
+    "an index": ("int64[n] i", "y = Gather(k, i)", {"k": (1, 4)}, {"run", "plan"}),
+    "a shape from data": ("float[n] x", "i = NonZero(x) y = Gather(x, i)", {}, ALL_VERBS),
+    "a large input": ("float[n, 3, 224, 224] x", "y = Conv(x, k)", {"k": (2, 3, 3, 3)}, {"plan"}),
+    "nothing fits": (
+        "float[n, a] x",
+        "p = MatMul(x, k) q = MatMul(x, m) y = Add(p, q)",
+        {"k": (3, 2), "m": (4, 2)},
+        set(),
+    ),
+}
+
+
+@pytest.mark.parametrize(("inputs", "nodes", "weights", "verbs"), MODELS.values(), ids=MODELS)
+def test_a_models_examples_run(tmp_path, inputs, nodes, weights, verbs):
+    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> m ({inputs}) => (float[] y) {{{nodes}}}')
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.ones(s, "f"), name) for name, s in weights.items())
+    onnx.save(proto, tmp_path / "m.onnx")
+    model = load_models(tmp_path)["m"]
+    described = json.loads(json.dumps(describe_model(model)))
+    examples = {
+        "run": described["example"],
+        "gradient": described["gradient_example"],
+        "plan": described["plan_example"],
+    }
+    assert {verb for verb, example in examples.items() if example} == verbs
+    for verb in verbs:
+        job = model_job(model.graph, verb, examples[verb])
+        assert all(np.isfinite(result).all() for result in job.run(job.plan(Budget())))
+
+
 def test_a_dtype_attribute_is_written_by_name():
     assert describe_op(find("Cast"))["example"]["attrs"]["to"] in describe_op(find("Cast"))["outputs"][0]["dtypes"]
 
@@ -124,7 +205,8 @@ def test_a_model_hides_its_internals(http):
     assert dense["outputs"] == [{"name": "y", "dtype": "float32", "shape": ["batch", 2]}]
     assert not {"weights", "values"} & dense.keys()
     (y,) = http.post("/v1/models/dense", json=dense.pop("example")).json()["outputs"]
-    np.testing.assert_allclose(y["data"], np.tanh([[0.9, 1.2]]), rtol=1e-6)
+    np.testing.assert_allclose(y["data"], np.tanh([[0.375, 0.55]]), rtol=1e-6)
+    del dense["gradient_example"], dense["plan_example"]
     assert http.get("/v1/models").json() == {"models": [dense]}
 
 

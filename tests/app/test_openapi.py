@@ -123,9 +123,14 @@ def test_every_example_fits_its_schema_and_so_does_its_reply(document, http):
         response = document["components"]["responses"].get(response.get("$ref", "").rpartition("/")[2], response)
         validator(document, response["content"]["application/json"]["schema"]).validate(reply.json())
         tried.add(path)
-    assert tried >= {
-        path for path in document["paths"] if path.startswith(("/v1/ops/", "/v1/graph", "/v1/models/dense"))
-    }
+    assert tried >= {path for path in document["paths"] if path.startswith(("/v1/ops/", "/v1/graph", "/v1/models/"))}
+
+
+def test_every_path_is_filled_in_with_something_that_exists(document, http):
+    for path, method, operation in operations(document):
+        if method == "get":
+            url = path.format(**{item["name"]: item.get("example") for item in operation.get("parameters", ())})
+            assert http.get(url).status_code == 200, url
 
 
 def test_no_schema_is_recursive_and_none_is_unused(document):
