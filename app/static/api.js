@@ -9,18 +9,18 @@ export const apiKey = () => sessionStorage.getItem(KEY_ITEM);
 
 let asking = null;
 
+/** Resolves once a key is entered. If the dialog is dismissed, a button stays on the page to bring it back. */
 function askForKey() {
   asking ??= new Promise((resolve) => {
     const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
     const onsubmit = (event) => {
       event.preventDefault();
       sessionStorage.setItem(KEY_ITEM, input.value.trim());
-      dialog.close("entered");
-    };
-    const onclose = () => {
+      dialog.close();
       dialog.remove();
+      reminder.remove();
       asking = null;
-      resolve(dialog.returnValue === "entered");
+      resolve();
     };
     const form = h(
       "form",
@@ -31,8 +31,13 @@ function askForKey() {
       h("label", {}, "API key", input),
       h("button", { class: "primary" }, "Continue"),
     );
-    const dialog = h("dialog", { onclose, "aria-label": "This service needs its key" }, form);
+    const dialog = h("dialog", { "aria-label": "This service needs its key" }, form);
+    const reopen = h("button", { class: "primary", onclick: () => dialog.showModal() }, "Enter the key");
+    const reminder = h("p", { class: "reminder" }, "This service answers only with its key.", reopen);
+    document.querySelector("main").prepend(reminder);
     document.body.append(dialog);
+    // A dialog hands the focus back when it closes.
+    reopen.focus();
     dialog.showModal();
   });
   return asking;
@@ -48,7 +53,10 @@ export async function call(path, body, signal) {
     throw new Error("The service cannot be reached.");
   });
   if (reply.ok) return reply.text();
-  if (reply.status === 401 && (key !== apiKey() || (await askForKey()))) return call(path, body, signal);
+  if (reply.status === 401) {
+    if (key === apiKey()) await askForKey();
+    return call(path, body, signal);
+  }
   // A proxy's own errors are not JSON.
   const { detail, loc } = await reply.json().catch(() => ({}));
   throw Object.assign(new Error(detail ?? `The reply has the status ${reply.status}.`), { loc });

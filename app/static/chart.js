@@ -2,16 +2,21 @@
 
 import { fill, h, svg } from "./dom.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [560, 290, 44, 548, 8, 266];
+// In pixels. The labels are set in a monospaced font, so their lengths give their widths.
+const [TOP, BELOW, GAP, CHARACTER] = [8, 24, 7, 7.3];
 
 const short = (value, digits) => {
   const rounded = Number(value.toPrecision(digits));
   return rounded && (Math.abs(rounded) >= 1e5 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
 };
 
-function ticks(low, high) {
-  const power = 10 ** Math.floor(Math.log10((high - low) / 8));
-  const step = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 8.5);
+const tickText = (value) => short(value, 14);
+const widest = (values) => CHARACTER * Math.max(0, ...values.map((value) => tickText(value).length));
+
+/** Round numbers that divide the range into at most about `parts`. */
+function ticks(low, high, parts) {
+  const power = 10 ** Math.floor(Math.log10((high - low) / parts));
+  const step = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= parts + 0.5);
   const first = Math.ceil(low / step);
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, k) => (first + k) * step);
 }
@@ -37,10 +42,17 @@ function jumps(ys, k, span) {
   return flips || (step > span / 100 && step > 8 * Math.min(before, after) && Math.min(before, after) < span / 20);
 }
 
-export function chart(name, xs, curves) {
+/** The drawing at its size on the screen, so that its text is never scaled. Gives `moveTo(index)` and `indexAt(x)`. */
+function draw(canvas, width, height, xs, curves) {
   const [low, high] = extent(curves);
-  const toX = (x) => LEFT + ((x - xs[0]) / (xs.at(-1) - xs[0])) * (RIGHT - LEFT);
-  const toY = (y) => Math.max(-1e4, Math.min(1e4, BOTTOM - ((y - low) / (high - low)) * (BOTTOM - TOP)));
+  const [first, last] = [xs[0], xs.at(-1)];
+  const yTicks = ticks(low, high, 8);
+  const labelWidth = widest(ticks(first, last, 8));
+  const left = Math.max(widest(yTicks) + GAP, labelWidth / 2) + 1;
+  const [right, bottom] = [width - labelWidth / 2 - 1, height - BELOW];
+  const xTicks = ticks(first, last, Math.max(1, Math.min(8, Math.floor((right - left) / (labelWidth + 3 * GAP)))));
+  const toX = (x) => left + ((x - first) / (last - first)) * (right - left);
+  const toY = (y) => Math.max(-1e4, Math.min(1e4, bottom - ((y - low) / (high - low)) * (bottom - TOP)));
   const outline = (ys) =>
     ys.map((y, k) => {
       if (!Number.isFinite(y)) return "";
@@ -49,51 +61,55 @@ export function chart(name, xs, curves) {
     });
   const line = (x1, y1, x2, y2, kind) => svg("line", { x1, y1, x2, y2, class: kind });
   const grid = [
-    ticks(xs[0], xs.at(-1)).map((x) => [
-      line(toX(x), TOP, toX(x), BOTTOM, x ? "grid" : "axis"),
-      svg("text", { x: toX(x), y: BOTTOM + 17, "text-anchor": "middle" }, short(x, 6)),
+    xTicks.map((x) => [
+      line(toX(x), TOP, toX(x), bottom, x ? "grid" : "axis"),
+      svg("text", { x: toX(x), y: bottom + 17, "text-anchor": "middle" }, tickText(x)),
     ]),
-    ticks(low, high).map((y) => [
-      line(LEFT, toY(y), RIGHT, toY(y), y ? "grid" : "axis"),
-      svg("text", { x: LEFT - 7, y: toY(y) + 4, "text-anchor": "end" }, short(y, 6)),
+    yTicks.map((y) => [
+      line(left, toY(y), right, toY(y), y ? "grid" : "axis"),
+      svg("text", { x: left - GAP, y: toY(y) + 4, "text-anchor": "end" }, tickText(y)),
     ]),
   ];
+  const area = { x: left, y: TOP, width: right - left, height: bottom - TOP };
+  const paths = curves.map(({ kind, ys }) => svg("path", { class: kind, d: outline(ys).join("") }));
+  const cursor = svg("g");
+  // An inner svg clips what it holds.
+  fill(canvas, grid, svg("svg", { ...area, viewBox: Object.values(area).join(" ") }, paths, cursor));
 
-  const [cursor, readout] = [svg("g"), h("figcaption")];
-  let position;
+  const moveTo = (index) => {
+    const cx = toX(xs[index]);
+    const dot = ({ kind, ys }) =>
+      Number.isFinite(ys[index]) && svg("circle", { cx, cy: toY(ys[index]), r: 4, class: kind });
+    fill(cursor, line(cx, TOP, cx, bottom, "cursor"), curves.map(dot));
+  };
+  return { moveTo, indexAt: (x) => ((x - left) / (right - left)) * (xs.length - 1) };
+}
+
+export function chart(name, xs, curves) {
+  const readout = h("figcaption");
+  let [drawing, position] = [null, (xs.length - 1) * 0.625];
   const moveTo = (index) => {
     position = Math.max(0, Math.min(xs.length - 1, Math.round(index)));
-    const cx = toX(xs[position]);
-    const dot = ({ kind, ys }) =>
-      Number.isFinite(ys[position]) && svg("circle", { cx, cy: toY(ys[position]), r: 4, class: kind });
+    drawing?.moveTo(position);
     const reading = (kind, label, value) => h("span", { class: kind }, `${label} = ${short(value, 5)}`);
-    fill(cursor, line(cx, TOP, cx, BOTTOM, "cursor"), curves.map(dot));
     fill(
       readout,
       reading("at", name, xs[position]),
       curves.map(({ kind, label, ys }) => reading(kind, label, ys[position])),
     );
   };
-  const onpointermove = ({ clientX, currentTarget }) => {
-    const { left, width } = currentTarget.getBoundingClientRect();
-    moveTo(((((clientX - left) / width) * WIDTH - LEFT) / (RIGHT - LEFT)) * (xs.length - 1));
-  };
+  const point = ({ clientX }) => drawing && moveTo(drawing.indexAt(clientX - canvas.getBoundingClientRect().left));
   const onkeydown = ({ key }) => moveTo(position + ({ ArrowLeft: -5, ArrowRight: 5 }[key] ?? 0));
-  moveTo((xs.length - 1) * 0.625);
-
-  const area = `${LEFT} ${TOP} ${RIGHT - LEFT} ${BOTTOM - TOP}`;
-  const paths = curves.map(({ kind, ys }) => svg("path", { class: kind, d: outline(ys).join("") }));
   const label = `${curves.map((curve) => curve.label).join(" and ")} against ${name}. The arrow keys read off values.`;
-  return h(
-    "figure",
-    {},
-    svg(
-      "svg",
-      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label, tabindex: 0, onpointermove, onkeydown },
-      grid,
-      // An inner svg clips what it holds.
-      svg("svg", { x: LEFT, y: TOP, width: RIGHT - LEFT, height: BOTTOM - TOP, viewBox: area }, paths, cursor),
-    ),
-    readout,
-  );
+  const handlers = { onpointermove: point, onpointerdown: point, onkeydown };
+  const canvas = svg("svg", { role: "img", "aria-label": label, tabindex: 0, ...handlers });
+  const frame = h("div", { class: "frame" }, canvas);
+  const observer = new ResizeObserver(([{ contentRect }]) => {
+    if (!contentRect.width) return observer.disconnect();
+    drawing = draw(canvas, contentRect.width, contentRect.height, xs, curves);
+    drawing.moveTo(position);
+  });
+  observer.observe(frame);
+  moveTo(position);
+  return h("figure", {}, frame, readout);
 }

@@ -7,6 +7,13 @@ import { fill, h, problem } from "./dom.js";
 const HINT = "Each op also has routes and schemas of its own. Choose one at the top of the page.";
 
 const opOf = (path) => path.match(/^\/v1\/ops\/(\w+)/)?.[1] ?? "";
+const addressOf = (op) => location.pathname + (op && `?op=${op}`);
+
+/** Swagger UI cannot write msgpack, and where there is no example it makes one up that the service would refuse. */
+function prefillOnlyWhatRuns({ requestBody }) {
+  const json = requestBody?.content["application/json"];
+  if (json) requestBody.content = { "application/json": { example: "", ...json } };
+}
 
 function sectionOf(whole, op) {
   const paths = Object.entries(whole.paths).filter(([path]) => opOf(path) === op);
@@ -49,6 +56,7 @@ followScheme();
 
 try {
   const whole = await get("openapi.json");
+  Object.values(whole.paths).flatMap(Object.values).forEach(prefillOnlyWhatRuns);
   const select = document.querySelector("#section");
   const runs = Object.entries(whole.paths).filter(([path]) => path === `/v1/ops/${opOf(path)}`);
   const families = Map.groupBy(runs, ([, { post }]) => post.tags[0]);
@@ -59,16 +67,23 @@ try {
       .sort()
       .map((label) => h("optgroup", { label }, families.get(label).sort(byPath).map(option))),
   );
-  // Swagger UI's links are #/TAG/OPERATION.
-  const linked = Object.keys(whole.paths).find((path) =>
-    Object.values(whole.paths[path]).some(({ operationId }) => operationId === location.hash.split("/")[2]),
-  );
-  select.value = opOf(linked ?? "");
+  let shown = null;
+  const followAddress = () => {
+    // Swagger UI owns the fragment, #/TAG/OPERATION, and clears it when an operation is closed.
+    const linked = Object.keys(whole.paths).find((path) =>
+      Object.values(whole.paths[path]).some(({ operationId }) => operationId === location.hash.split("/")[2]),
+    );
+    const named = linked ? opOf(linked) : new URLSearchParams(location.search).get("op");
+    select.value = `/v1/ops/${named}` in whole.paths ? named : "";
+    history.replaceState(null, "", addressOf(select.value) + location.hash);
+    if (select.value !== shown) show(whole, (shown = select.value));
+  };
   select.addEventListener("change", () => {
-    history.replaceState(null, "", location.pathname);
-    show(whole, select.value);
+    history.pushState(null, "", addressOf(select.value));
+    followAddress();
   });
-  show(whole, select.value);
+  addEventListener("popstate", followAddress);
+  followAddress();
 } catch (error) {
   fill(document.querySelector("main"), problem(error));
 }

@@ -30,13 +30,14 @@ export const card = (title, ...children) =>
 export const problem = ({ message, loc }) =>
   h("p", { class: "problem", role: "alert" }, message, loc && [" At ", h("code", {}, loc.join(".")), "."]);
 
-/** Radio buttons drawn as tabs. `options` maps each value to its label. */
-export function tabs(label, options, onchange) {
-  const tab = ([value, text], index) =>
+/** Radio buttons drawn as tabs. `options` maps each value to its label, or to nothing to leave it out. */
+export function tabs(label, options, chosen, onchange) {
+  const tab = ([value, text]) =>
+    text &&
     h(
       "label",
       {},
-      h("input", { type: "radio", name: label, value, checked: !index, onchange: () => onchange(value) }),
+      h("input", { type: "radio", name: label, value, checked: value === chosen, onchange: () => onchange(value) }),
       text,
     );
   return h("div", { class: "tabs", role: "radiogroup", "aria-label": label }, Object.entries(options).map(tab));

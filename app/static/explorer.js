@@ -9,6 +9,7 @@ const [main, list, search, gradientOps] = ["main", "#list", "#search", "#gradien
   document.querySelector(selector),
 );
 const links = () => [...list.querySelectorAll("a")];
+const plain = (name) => name.toLowerCase().replace(/[\s_-]/g, "");
 let currentPage;
 
 function markCurrent() {
@@ -34,7 +35,7 @@ const showList = latest(
       get(`v1/ops?${new URLSearchParams({ q: query })}`, signal),
       get("v1/models", signal),
     ]);
-    const named = models.filter(({ name }) => name.toLowerCase().includes(query.toLowerCase()));
+    const named = models.filter(({ name }) => plain(name).includes(plain(query)));
     if (query) {
       const none = !ops.length && !named.length && h("p", { role: "status" }, "Nothing matches.");
       fill(list, group("matches", "ops", ops, true), group("loaded models", "models", named), none);
@@ -73,7 +74,11 @@ const showPage = latest(
     currentPage = linkTo(kind, target.name);
     markCurrent()?.scrollIntoView({ block: "nearest" });
   },
-  (error) => fill(main, problem(error)),
+  (error) => {
+    fill(main, problem(error));
+    [document.title, currentPage] = ["opserve", null];
+    markCurrent();
+  },
 );
 
 let searching = showList();

@@ -1,6 +1,6 @@
 // JSON whose numbers keep their text, since JavaScript's own would round an int64 and lose the sign of -0.0.
 
-class Numeral {
+export class Numeral {
   constructor(text) {
     this.text = text;
   }
@@ -10,8 +10,11 @@ class Numeral {
   }
 }
 
-/** The value, or undefined if the text is not JSON. */
-export function parse(text) {
+const TEXT_OR_NON_FINITE = /"[^"\\]*(?:\\.[^"\\]*)*"|(NaN|-?Infinity)/g;
+
+/** The value, or undefined if the text is not JSON. Like the service, it reads a bare NaN or Infinity as if quoted. */
+export function parse(written) {
+  const text = written.replace(TEXT_OR_NON_FINITE, (match, bare) => (bare ? `"${bare}"` : match));
   try {
     return JSON.parse(text, (_, value, { source }) => (typeof value === "number" ? new Numeral(source) : value));
   } catch (error) {
@@ -19,7 +22,7 @@ export function parse(text) {
   }
 }
 
-export const isRecord = (value) => value?.constructor === Object;
+export const isRecord = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype;
 
 export function inline(value) {
   if (Array.isArray(value)) return `[${value.map(inline).join(", ")}]`;

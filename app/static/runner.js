@@ -1,144 +1,170 @@
 // A request to edit and send, its reply, and the same call as code.
 
 import { call, latest } from "./api.js";
-import { card, fill, h, problem, tabs } from "./dom.js";
+import { card, fill, h, problem, prose, tabs } from "./dom.js";
+import { recall, remember } from "./drafts.js";
 import { format, isRecord, parse } from "./json.js";
-import { curl, python } from "./snippets.js";
+import { replyView } from "./reply.js";
+import { GRADIENT_FIELDS, curl, python } from "./snippets.js";
 
-const SHOWN_CHARACTERS = 10_000;
-const COST_LABELS = {
-  flops: "flops",
-  bytes_read: "bytes read",
-  bytes_written: "bytes written",
-  params_bytes: "parameter bytes",
+const LANGUAGES = { curl, Python: python };
+const NOTES = {
+  summed: "This is the gradient of the sum of the outputs. Add `output_grads` to weight their elements.",
+  weighted: "`output_grads` weights the outputs' elements. Without it, this is the gradient of their sum.",
+  large: "The inputs are too large to write out, and a plan needs only their shapes. Give them `data` to run them.",
+  unknown: "No inputs were found that this model accepts. Give each one its sizes, and `data` to run it.",
 };
 
-const cut = (text) => (text.length > SHOWN_CHARACTERS ? `${text.slice(0, SHOWN_CHARACTERS)} …` : text);
+const toolbar = (...children) => h("div", { class: "toolbar" }, children);
 
-/** The reply spells a float32 with a float64's digits. These are the fewest that mean the same float32. */
-function elementText(element, dtype) {
-  const value = Number(element.text);
-  if (!dtype.includes("float") || dtype === "float64" || !value) return String(element).replace(/\.0$/, "");
-  const candidates = Array.from({ length: 9 }, (_, k) => Number(value.toPrecision(k + 1)));
-  return String(candidates.find((candidate) => Math.fround(candidate) === value));
-}
-
-function dataText(data, dtype, depth = 1) {
-  if (!Array.isArray(data)) return elementText(data, dtype);
-  const separator = Array.isArray(data[0]) ? `,\n${" ".repeat(depth)}` : ", ";
-  return `[${data.map((item) => dataText(item, dtype, depth + 1)).join(separator)}]`;
-}
-
-function tensorView({ name, dtype, shape, data }, kind) {
-  return h(
-    "div",
-    { class: `tensor ${kind}` },
-    h(
-      "div",
-      {},
-      h("b", {}, kind === "gradient" && "∂", name),
-      h("span", { class: "type" }, `${dtype}[${shape.join(", ")}]`),
-    ),
-    data !== undefined && h("pre", {}, cut(dataText(data, dtype))),
-  );
-}
-
-function replyView(text) {
-  const { outputs, gradients = [], cost, memory } = parse(text);
-  const figure = (label, count) => h("div", {}, h("b", {}, BigInt(count.text).toLocaleString("en")), label);
-  const costs = () => Object.entries(COST_LABELS).map(([key, label]) => figure(label, cost[key]));
-  return [
-    outputs.map((tensor) => tensorView(tensor, "value")),
-    gradients.map((tensor) => tensorView(tensor, "gradient")),
-    cost && h("div", { class: "costs" }, costs(), figure("peak bytes", memory)),
-    h("details", {}, h("summary", {}, "The reply as JSON"), h("pre", {}, cut(text))),
-  ];
-}
-
-/** For a model whose inputs are too large to write out: their shapes, which is enough for a plan. */
-function shapesOnly({ inputs }) {
-  const tensor = ({ dtype, shape }) => ({
-    dtype,
-    shape: (shape ?? []).map((size) => (Number.isInteger(size) ? size : 1)),
-  });
-  return { inputs: Object.fromEntries(inputs.map((input) => [input.name, tensor(input)])) };
-}
-
-/** `kind` is "op" or "model". Gives the cards, and a function that writes an attribute into the request. */
-export function runner(kind, target) {
-  const differentiable = target.inputs.some((input) => input.differentiable);
-  const verbs = { ...(differentiable && { gradient: "Gradient" }), run: "Value", plan: "Plan" };
-  const offered = target.example ? verbs : { plan: verbs.plan, ...verbs };
-  const example = format(target.example ?? shapesOnly(target));
-  let [verb] = Object.keys(offered);
-  let snippetOf = curl;
-
-  const editor = h("textarea", { "aria-label": "Request", spellcheck: "false" }, example);
-  const reply = h("div", { class: "reply", role: "status", "aria-label": "Reply" });
-  const [route, snippet] = [h("code", { class: "route" }), h("pre", { class: "snippet", tabindex: 0 })];
-  const path = () => `v1/${kind}s/${encodeURIComponent(target.name)}${verb === "run" ? "" : `/${verb}`}`;
-
-  const refresh = () => {
-    editor.rows = Math.min(20, editor.value.split("\n").length);
-    fill(route, `POST /${path()}`);
-    fill(snippet, snippetOf({ kind, name: target.name, verb, path: path(), body: editor.value }));
-    fill(copyButton, "Copy");
+/** The text that each verb opens with. A model without examples gets an outline to complete. */
+function examplesOf({ inputs, example, gradient_example, plan_example }) {
+  const outline = { inputs: Object.fromEntries(inputs.map(({ name, dtype, shape }) => [name, { dtype, shape }])) };
+  const usual = format(example ?? plan_example ?? outline);
+  const mayDifferentiate = example ? gradient_example : inputs.some((input) => input.differentiable);
+  return {
+    ...(mayDifferentiate && { gradient: gradient_example ? format(gradient_example) : usual }),
+    run: usual,
+    plan: usual,
   };
-  const send = latest(
-    async (signal) => {
-      fill(reply, replyView(await call(path(), editor.value, signal)));
-    },
-    (error) => fill(reply, problem(error)),
-  );
+}
+
+function codeCard() {
+  let [language, shown] = [recall("language") ?? "curl", null];
+  const snippet = h("pre", { class: "snippet", tabindex: 0 });
   const copy = () => {
     // The clipboard API is missing on plain HTTP, except on loopback, and this works everywhere.
     getSelection().selectAllChildren(snippet);
-    if (document.execCommand("copy")) fill(copyButton, "Copied");
+    if (document.execCommand("copy")) fill(button, "Copied");
     getSelection().empty();
   };
-  const copyButton = h("button", { onclick: copy });
+  const button = h("button", { onclick: copy });
+  const show = (request) => {
+    fill(snippet, LANGUAGES[language]((shown = request)));
+    fill(button, "Copy");
+  };
+  const choose = (chosen) => {
+    remember("language", (language = chosen));
+    show(shown);
+  };
+  const chooser = tabs("Language", { curl: "curl", Python: "Python" }, language, choose);
+  return { element: card("As code", toolbar(chooser, button), snippet), show };
+}
+
+/**
+ * `kind` is "op" or "model". `follower.follow(request)` hears of each request that the user writes, and
+ * `follower.reset()` of Reset. Gives the cards, and `amend(change)`, which lets a function change the request.
+ */
+export function runner(kind, target, follower) {
+  const examples = examplesOf(target);
+  const labels = { gradient: examples.gradient && "Gradient", run: "Value", plan: "Plan" };
+  const page = `${kind} ${target.name}`;
+  const draft = recall(page);
+  let verb = draft?.verb in examples ? draft.verb : target.example ? Object.keys(examples)[0] : "plan";
+  let setAside = draft?.setAside ?? "{}";
+  let [sent, running] = [null, false];
+
+  const editor = h("textarea", { "aria-label": "Request", spellcheck: "false" }, draft?.text ?? examples[verb]);
+  const reply = h("div", { class: "reply", role: "status", "aria-label": "Reply" });
+  const [route, note, progress] = [h("code", { class: "route" }), h("p", { class: "note" }), h("span")];
+  const code = codeCard();
+  const path = () => `v1/${kind}s/${encodeURIComponent(target.name)}${verb === "run" ? "" : `/${verb}`}`;
+  const isUntouched = () => editor.value === examples[verb];
+  const isIncomplete = () => isUntouched() && !target.example && !(verb === "plan" && target.plan_example);
+
+  const showProgress = () => {
+    const outdated = sent !== null && sent !== path() + editor.value;
+    reply.classList.toggle("stale", running || outdated);
+    reply.ariaBusy = running;
+    progress.className = `note ${outdated ? "outdated" : ""}`;
+    const shortcut = [h("kbd", {}, "Ctrl"), " ", h("kbd", {}, "Enter"), " runs it"];
+    fill(progress, outdated ? "Changed since the last run" : running ? "Running…" : shortcut);
+  };
+  const noteText = () => {
+    if (!target.example && isUntouched()) return target.plan_example ? NOTES.large : NOTES.unknown;
+    const request = parse(editor.value);
+    if (verb !== "gradient" || request?.jacobian) return "";
+    return request?.output_grads ? NOTES.weighted : NOTES.summed;
+  };
+  const refresh = () => {
+    editor.rows = Math.min(20, editor.value.split("\n").length);
+    runButton.disabled = isIncomplete();
+    fill(route, `POST /${path()}`);
+    fill(note, prose(noteText()));
+    code.show({ kind, target, verb, path: path(), body: editor.value });
+    remember(page, { verb, setAside, text: isUntouched() ? null : editor.value });
+    showProgress();
+  };
+  const showReply = (view) => {
+    running = false;
+    fill(reply, view);
+    showProgress();
+  };
+  const send = latest(
+    async (signal) => {
+      [sent, running] = [path() + editor.value, true];
+      showProgress();
+      showReply(isIncomplete() ? null : replyView(await call(path(), editor.value, signal)));
+    },
+    (error) => showReply(problem(error)),
+  );
+  const runButton = h("button", { class: "primary", onclick: () => send() }, "Run");
+
   const update = () => {
     refresh();
     send();
   };
+  const tellFollower = () => follower?.follow(parse(editor.value));
   const reset = () => {
-    editor.value = example;
+    [editor.value, setAside] = [examples[verb], "{}"];
+    follower?.reset();
+    tellFollower();
     update();
   };
-  const setAttribute = (name, value) => {
+  const rewrite = (change) => {
     const request = parse(editor.value);
     if (!isRecord(request)) return;
-    request.attrs = { ...request.attrs, [name]: value };
-    if (value === undefined) delete request.attrs[name];
-    editor.value = format(request);
-    update();
+    const before = format(request);
+    change(request);
+    if (format(request) !== before) editor.value = format(request);
+  };
+  // Value refuses the fields of a gradient, so they wait until another verb is chosen.
+  const moveGradientFields = (request) => {
+    if (verb === "run") {
+      const fields = Object.entries(request).filter(([field]) => field in GRADIENT_FIELDS);
+      for (const [field] of fields) delete request[field];
+      setAside = format(Object.fromEntries(fields));
+    } else {
+      Object.assign(request, { ...parse(setAside), ...request });
+      setAside = "{}";
+    }
   };
   const chooseVerb = (chosen) => {
+    const untouched = isUntouched() && setAside === "{}";
     verb = chosen;
+    if (untouched) editor.value = examples[verb];
+    else rewrite(moveGradientFields);
     update();
   };
-  const chooseLanguage = (language) => {
-    snippetOf = { curl, python }[language];
+  editor.addEventListener("input", () => {
     refresh();
-  };
-  editor.addEventListener("input", refresh);
+    tellFollower();
+  });
   editor.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && send());
+  tellFollower();
   update();
 
-  const toolbar = (...children) => h("div", { class: "toolbar" }, children);
-  const cards = [
-    card(
-      "Try it",
-      toolbar(tabs("Verb", offered, chooseVerb), route),
-      editor,
-      toolbar(
-        h("button", { class: "primary", onclick: () => send() }, "Run"),
-        h("button", { onclick: reset }, "Reset"),
-        h("span", { class: "note" }, h("kbd", {}, "Ctrl"), " ", h("kbd", {}, "Enter"), " runs it"),
-      ),
-      reply,
-    ),
-    card("As code", toolbar(tabs("Language", { curl: "curl", python: "Python" }, chooseLanguage), copyButton), snippet),
-  ];
-  return { cards, setAttribute };
+  const request = card(
+    "Try it",
+    toolbar(tabs("Verb", labels, verb, chooseVerb), route),
+    editor,
+    toolbar(runButton, h("button", { onclick: reset }, "Reset"), progress),
+    reply,
+    note,
+  );
+  const amend = (change) => {
+    rewrite(change);
+    update();
+  };
+  return { cards: [request, code.element], amend };
 }

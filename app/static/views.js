@@ -1,7 +1,7 @@
 // The page of an op and the page of a model.
 
 import { card, h, joined, prose } from "./dom.js";
-import { plotCard } from "./plot.js";
+import { plotOf } from "./plot.js";
 import { runner } from "./runner.js";
 
 export const linkTo = (kind, name) => `#${kind}/${encodeURIComponent(name)}`;
@@ -112,10 +112,11 @@ export function opView(op) {
     op.elementwise && badge("elementwise"),
     op.aliases.map((alias) => badge(`alias ${alias}`)),
   ];
-  const { cards, setAttribute } = runner("op", op);
+  const plot = plotOf(op, (change) => amend(change));
+  const { cards, amend } = runner("op", op, plot);
   return [
     heading(op.name, badges, op.doc),
-    columns([plotCard(op, setAttribute), gradientCard(op), schemaCard(op)], cards),
+    columns([plot?.card, gradientCard(op), schemaCard(op)], cards),
   ];
 }
 

@@ -1,7 +1,9 @@
-"""The explorer and /docs in Chromium. The guarded service has a key and a plug-in, and lies behind a path prefix."""
+"""The explorer and /docs in Chromium. The guarded service has a key, a plug-in, models and a path prefix."""
 
+import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,10 +11,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import numpy as np
+import onnx
 import orjson
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from ops.core.registry import all_ops
+from opserve import OpserveError
 from tests.serving import ROOT, serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -33,6 +39,43 @@ def marked(x, *, out, label: str = "{MARKUP}"):
     """
     out[...] = 2 * x
 '''
+WIDE_MODEL = '<ir_version: 8, opset_import: ["": 17]> wide (float[n, 3, 224, 224] x) => (float[] y) {y = Relu(x)}'
+# Each is spelt in a way that Python, NumPy, the client or the shell would read differently from the service.
+ODD_CALLS = [
+    ("ops/Relu", '{"inputs":[{"data":[1,-2]}]}'),
+    ("ops/Sum/gradient", '{"inputs": [{"shape": [2, 1], "data": [1, -2]}]}'),
+    ("ops/Neg", '{"inputs": [[Infinity, -Infinity, NaN, "NaN", -0, 1E2, 100000000000000000000]]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "float16", "data": [-0, Infinity]}], "encoding": "list"}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "FP32", "shape": [1], "data": "AACAPw=="}], "encoding": "list"}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "bfloat16", "data": [1.00390626]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "int64", "data": ["9007199254740993", 1e18]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "int32", "data": [1.5]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "int8", "data": [300]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "float32", "data": [1e39]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "float32", "data": [[1], [2, 3]]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "float32", "shape": [4], "data": [[1, 2], [3, 4]]}]}'),
+    ("ops/Neg", '{"inputs": [{"dtype": "float32", "shape": [2, 0], "data": []}]}'),
+    ("ops/Neg", '{"inputs": {"dtype": "float32", "data": [1]}}'),
+    ("ops/Neg", '{"inputs": [1], "wrt": [0]}'),
+    ("ops/Elu", '{"inputs": [-1], "alpha": 2}'),
+    ("ops/Elu", '{"inputs": [-1], "attrs": {"lambda": 2, "it\'s $(x)": 1, "constructor": 1}}'),
+    ("ops/Elu/gradient", '{"inputs": [-1], "attrs": {"jacobian": true}}'),
+    ("ops/Elu/gradient", '{"inputs": {"X": [-1]}, "attrs": {"alpha": Infinity}, "output_grads": [{"data": [3]}]}'),
+    ("ops/Relu/plan", '{"inputs": [{"dtype": "float32", "shape": [4, 4]}]}'),
+    ("models/dense", '{"inputs": [{"data": [[1, 2, 3]]}], "outputs": ["y"]}'),
+    ("models/dense/gradient", '{"inputs": {"x": [[1, 2, 3]]}, "jacobian": true, "wrt": null}'),
+]
+SNIPPETS = """async (calls) => {
+  const { curl, python } = await import("./static/snippets.js");
+  const { format } = await import("./static/json.js");
+  return Promise.all(calls.map(async ([route, written]) => {
+    const [kinds, name, verb = "run"] = route.split("/");
+    const target = await (await fetch(`v1/${kinds}/${name}`)).json();
+    const body = written ?? format(verb === "run" ? target.example : target.gradient_example);
+    const call = { kind: kinds.slice(0, -1), target, verb, path: `v1/${route}`, body };
+    return [body, curl(call), python(call)];
+  }));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +102,10 @@ def guarded(tmp_path_factory):
     """The URL of the service as a proxy shows it, which answers nothing outside the prefix."""
     plugin = tmp_path_factory.mktemp("plugin") / "marked.py"
     plugin.write_text(PLUGIN)
+    models = tmp_path_factory.mktemp("models")
+    output_of(sys.executable, "examples/make_models.py", models)
+    (models / "arm.onnx").unlink()
+    onnx.save(onnx.parser.parse_model(WIDE_MODEL), models / "wide.onnx")
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -77,7 +124,7 @@ def guarded(tmp_path_factory):
         do_POST = do_GET
 
     with (
-        serving("--plugin", plugin, api_key=KEY) as server,
+        serving("--plugin", plugin, models=models, api_key=KEY) as server,
         httpx.Client(base_url=server.url, timeout=60) as upstream,
         ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
     ):
@@ -112,6 +159,30 @@ def output_of(*command):
     return subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True, text=True).stdout
 
 
+def outcome_of_program(program):
+    """The error's code, or each tensor as its dtype, its shape and the text of its elements."""
+    try:
+        exec(program, scope := {})
+    except OpserveError as error:
+        return error.code
+    result = scope["result"]
+    if hasattr(result, "cost"):
+        return [(np.dtype(dtype).name, list(shape), "None") for dtype, shape in result.outputs.values()]
+    if hasattr(result, "gradients"):
+        result = (*result.outputs.values(), *result.gradients.values())
+    arrays = result if isinstance(result, tuple) else [result]
+    return [(x.dtype.name, list(x.shape), elements_text(x.tolist(), x.dtype.name)) for x in arrays]
+
+
+def elements_text(data, dtype):
+    return repr(data if data is None else np.array(data, float if "float" in dtype else dtype).ravel().tolist())
+
+
+def outcome_of_reply(answer):
+    tensors = answer.get("outputs", []) + answer.get("gradients", [])
+    return answer.get("code") or [(x["dtype"], x["shape"], elements_text(x.get("data"), x["dtype"])) for x in tensors]
+
+
 def test_only_the_pages_are_public(guarded):
     for path in ("/", "/docs", "/static/explorer.js", "/static/swagger-ui-bundle.js"):
         reply = httpx.get(guarded + path).raise_for_status()
@@ -137,6 +208,94 @@ class TestExplorer:
         )
         expect(reply_of(page)).to_contain_text("[-0.316060")
         assert orjson.loads(page.get_by_label("Request").input_value())["attrs"] == {"alpha": 0.5}
+
+    def test_the_plot_follows_the_request_and_back_keeps_both(self, page, server):
+        page.goto(f"{server.url}/#ops/Elu")
+        caption, editor = page.locator("figcaption"), page.get_by_label("Request")
+        page.get_by_label("From", exact=True).fill("-6")
+        page.get_by_label("To", exact=True).fill("2")
+        editor.fill(edited := '{"inputs": [-1], "attrs": {"alpha": 3}}')
+        expect(caption).to_contain_text(f"Y = {3 * math.expm1(-1):.5g}")
+        page.get_by_role("link", name="Clip", exact=True).click()
+        expect(page.locator("h1")).to_have_text("Clip")
+        editor.fill('{"inputs": {"input": [1], "max": -2}}')
+        expect(caption).to_contain_text("output = -2")
+        page.get_by_label("max value").fill("-3")
+        expect(reply_of(page).locator(".tensor").first).to_contain_text("[-3]")
+        page.go_back()
+        expect(editor).to_have_value(edited)
+        expect(caption).to_contain_text(f"Y = {3 * math.expm1(-1):.5g}")
+        page.get_by_role("button", name="Reset").click()
+        expect(page.get_by_label("alpha value")).to_have_value("1")
+        expect(caption).to_contain_text("X = 1Y = 1")
+
+    def test_the_plot_is_true_and_legible_on_a_phone(self, page, server):
+        page.set_viewport_size({"width": 360, "height": 740})
+        page.goto(f"{server.url}/#ops/Log")
+        expect(page.locator("figure path")).to_have_count(2)
+        value, derivative = (path.get_attribute("d") for path in page.locator("figure path").all())
+        assert value.split()[0] == derivative.split()[0]
+        page.get_by_label("To", exact=True).fill("1000000.001")
+        page.get_by_label("From", exact=True).fill("1000000")
+        expect(page.locator("figure text").first).to_have_text("1e+6")
+        frame = page.get_by_role("img", name="against").bounding_box()
+        labels = page.locator("figure text")
+        assert len(set(labels.all_text_contents())) == labels.count()
+        for box in (label.bounding_box() for label in labels.all()):
+            assert frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"]
+            assert box["height"] >= 12
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    def test_an_old_reply_does_not_look_current(self, page, server):
+        page.goto(f"{server.url}/#ops/MatMul")
+        expect(reply_of(page).locator(".tensor").first).to_be_visible()
+        page.get_by_label("Request").fill('{"inputs": [[2], [21]]}')
+        expect(page.get_by_text("Changed since the last run")).to_be_visible()
+        expect(reply_of(page)).to_have_css("opacity", "0.3")
+        held = []
+        page.route("**/gradient", lambda route: held.append(route))
+        with page.expect_request("**/gradient"):
+            page.get_by_role("button", name="Run").click()
+        expect(page.get_by_text("Running…")).to_be_visible()
+        expect(reply_of(page)).to_have_css("opacity", "0.3")
+        held[0].continue_()
+        expect(reply_of(page)).to_contain_text("42")
+        expect(reply_of(page)).to_have_css("opacity", "1")
+
+    def test_softmax_opens_with_output_grads_which_value_sets_aside(self, page, server):
+        page.goto(f"{server.url}/#ops/Softmax")
+        editor = page.get_by_label("Request")
+        expect(editor).to_have_value(re.compile("output_grads"))
+        expect(page.get_by_role("region", name="Try it")).to_contain_text("output_grads weights the outputs")
+        editor.fill('{"inputs": [[0, 0]], "output_grads": [[4, 0]]}')
+        page.get_by_role("radio", name="Value").check()
+        expect(reply_of(page).locator(".tensor pre")).to_have_text(["[0.5, 0.5]"])
+        page.get_by_role("radio", name="Gradient").check()
+        expect(reply_of(page).locator(".tensor pre")).to_have_text(["[0.5, 0.5]", "[1, -1]"])
+
+    def test_a_model_opens_on_a_request_that_runs(self, page, guarded):
+        page.goto(f"{guarded}/#models/stripes")
+        enter_key(page)
+        expect(reply_of(page)).to_contain_text("∂imagefloat32[1, 1, 3, 3]")
+        page.get_by_role("link", name="wide", exact=True).click()
+        expect(reply_of(page)).to_contain_text("float32[1, 3, 224, 224]")
+        page.get_by_role("radio", name="Value").check()
+        expect(page.get_by_role("region", name="Try it")).to_contain_text("too large to write out")
+        expect(page.get_by_role("button", name="Run")).to_be_disabled()
+
+    def test_the_code_is_the_call_that_ran(self, page, server, http):
+        page.goto(server.url)
+        prefilled = [
+            (f"ops/{op.name}" + "/gradient" * any(map(op.differentiable, op.inputs)), None) for op in all_ops()
+        ]
+        calls = ODD_CALLS + prefilled
+        for (route, written), (body, command, program) in zip(calls, page.evaluate(SNIPPETS, calls), strict=True):
+            reply = http.post(f"/v1/{route}", content=body)
+            assert outcome_of_program(program) == outcome_of_reply(reply.json()), program
+            if written:
+                assert json.loads(output_of("sh", "-c", command)) == reply.json(), command
+            else:
+                assert reply.status_code == 200, reply.text
 
     def test_shows_the_schema_and_the_wiring(self, page, server):
         page.goto(f"{server.url}/#ops/Conv")
@@ -184,7 +343,7 @@ class TestExplorer:
         page.goto(server.url)
         page.get_by_role("link", name="dense").click()
         expect(page.get_by_role("region", name="Schema")).to_contain_text("float32[batch, 3]")
-        expect(reply_of(page)).to_contain_text(str(math.tanh(0.9))[:7])
+        expect(reply_of(page)).to_contain_text(str(math.tanh(0.375))[:7])
 
     def test_an_unknown_op_gets_suggestions(self, page, server):
         page.goto(f"{server.url}/#ops/Sinhh")
@@ -211,6 +370,9 @@ class TestExplorer:
 
     def test_asks_for_the_key_until_it_is_right(self, page, guarded):
         page.goto(f"{guarded}/")
+        expect(page.get_by_role("dialog")).to_be_visible()
+        page.keyboard.press("Escape")
+        page.get_by_role("button", name="Enter the key").click()
         enter_key(page, "wrong")
         expect(page.get_by_role("dialog")).to_contain_text("That key is wrong.")
         enter_key(page)
@@ -246,10 +408,20 @@ class TestDocs:
         page.goto(f"{guarded}/docs")
         enter_key(page)
         page.get_by_label("Show").select_option("Relu")
+        page.reload()
         page.locator('[data-path="/v1/ops/Relu"]').click()
         with page.expect_response(f"{guarded}/v1/ops/Relu") as answered:
             page.get_by_role("button", name="Execute").click()
         assert answered.value.json()["outputs"][0]["data"] == [0, 0, 2]
+        assert orjson.loads(output_of("sh", "-c", page.locator("pre.curl").inner_text())) == answered.value.json()
+
+    def test_any_model_is_filled_in_with_a_request_that_runs(self, page, guarded):
+        page.goto(f"{guarded}/docs#/models/gradient_model")
+        enter_key(page)
+        with page.expect_response(f"{guarded}/v1/models/stripes/gradient") as answered:
+            page.get_by_role("button", name="Execute").click()
+        assert np.any(answered.value.json()["gradients"][0]["data"])
+        expect(page.get_by_label("Request content type").locator("option")).to_have_text(["application/json"])
 
     def test_a_plugins_text_stays_text(self, page, guarded):
         page.goto(f"{guarded}/docs#/marked%20ops/run_marked")
