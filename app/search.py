@@ -11,7 +11,7 @@ _SHORTEST_ABBREVIATION = 3
 
 
 def search(ops: Sequence[Op], query: str) -> list[Op]:
-    """The ops that match every word, best first. If none does, those whose names are spelt nearly so."""
+    """The ops that match every word, best first. If none does, those whose names come near."""
     words = re.findall(r"[^\s_-]+", query.lower())
     if not words:
         return list(ops)
@@ -19,7 +19,9 @@ def search(ops: Sequence[Op], query: str) -> list[Op]:
     if found:
         return sorted(found, key=lambda op: _distance(op, query.strip(), words))
     nearest = difflib.get_close_matches("".join(words), {name for op in ops for name in _names(op)}, 8, 0.75)
-    return list(dict.fromkeys(op for name in nearest for op in ops if name in _names(op)))
+    misspelt = list(dict.fromkeys(op for name in nearest for op in ops if name in _names(op)))
+    partly_spelt = [op for op in ops if _share_spelt_out(op, words)]
+    return misspelt or sorted(partly_spelt, key=lambda op: _distance(op, query.strip(), words))
 
 
 def _names(op: Op) -> list[str]:
@@ -40,7 +42,7 @@ def _share_spelt_out(op: Op, words: list[str]) -> float:
     stems = tuple(part for part in parts if len(part) >= _SHORTEST_ABBREVIATION)
     if not all(word.startswith(stems) for word in words):
         return 0
-    return sum(any(word.startswith(stem) for word in words) for stem in stems) / len(parts)
+    return sum(any(stem in word for word in words) for stem in stems) / len(parts)
 
 
 def _distance(op: Op, query: str, words: list[str]) -> tuple[float, ...]:
@@ -53,5 +55,6 @@ def _distance(op: Op, query: str, words: list[str]) -> tuple[float, ...]:
         not any(name.startswith(sought) for name in names),
         not _mentions(_text(op), words),
         -_share_spelt_out(op, words),
+        -max(len(name) * sought.startswith(name) for name in names),
         not _mentions(op.summary, words),
     )

@@ -30,7 +30,8 @@ async def explorer(request: Request) -> Response:
 
 
 @router.get("/docs")
-async def docs(request: Request) -> Response:
+async def docs(request: Request, op: str = "") -> Response:
+    """The page itself reads `op`, the op to show."""
     return await static_file(request, "docs.html")
 
 

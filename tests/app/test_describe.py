@@ -47,6 +47,8 @@ def test_search_puts_the_closest_name_first(http):
         ("batch normalisation", "BatchNormalization"),
         ("convolution", "Conv"),
         ("conv2d", "Conv"),
+        ("maxpool2d", "MaxPool"),
+        ("pooling", "AveragePool"),
         ("transposed convolution", "ConvTranspose"),
         ("matrix multiplication", "MatMul"),
         ("subtract", "Sub"),
