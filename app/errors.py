@@ -1,11 +1,12 @@
 """Errors as replies: RFC 9457 problems, or the Open Inference Protocol's form under /v2."""
 
+import errno
 import logging
 from typing import Any
 
 import orjson
 
-from app.engine.admission import OverloadedError
+from app.engine.admission import OverloadedError, overloaded
 from app.reply import Reply
 from ops.core.errors import KernelError, NotFoundError, OpError, Place
 from ops.runtime.budget import AbandonedError
@@ -29,6 +30,9 @@ def problem_of(error: Exception) -> dict[str, Any]:
     """The problem document for any exception. One that is our own fault, or a plug-in's, is logged."""
     if isinstance(error, MemoryError):
         error = HttpError(503, "overloaded", "The server ran out of memory.")
+    cause = error.__cause__ if isinstance(error, KernelError) else error
+    if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE):
+        error = overloaded("file descriptor")
     if isinstance(error, KernelError) or not isinstance(error, OpError | WireError):
         logger.error("A request failed.", exc_info=error)
     if not isinstance(error, OpError | WireError):

@@ -39,7 +39,7 @@ class Service(FastAPI):
             generate_unique_id_function=lambda route: route.name,
             redirect_slashes=False,
             dependencies=[Depends(check_declared_query)],
-            exception_handlers=dict.fromkeys((OpError, HTTPException, RequestValidationError), _problem),
+            exception_handlers=dict.fromkeys((OpError, OSError, HTTPException, RequestValidationError), _problem),
         )
         self.catalogue = Catalogue(settings, models or {})
         self._document = b""

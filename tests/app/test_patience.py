@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import resource
 import socket
 import subprocess
 import sys
@@ -140,3 +141,21 @@ def test_connections_leave_file_descriptors_for_first_uses():
         replies.append(client.post("/v1/ops/Erf", json={"inputs": [[0.5]]}))
         replies.append(client.post("/v1/ops/Det/gradient", json={"inputs": [[[1, 2], [2, 4]]]}))
         assert [reply.status_code for reply in replies] == [200] * 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It changes another process's limits.")
+def test_a_first_use_with_no_file_descriptor_at_all_may_be_tried_again():
+    with serving() as running, client_of(running) as client:
+
+        def first_uses():
+            replies = [client.get(path) for path in ("/metrics", "/openapi.json", "/")]
+            replies.append(client.post("/v1/ops/Det/gradient", json={"inputs": [[[1, 2], [2, 4]]]}))
+            return {reply.status_code for reply in replies}
+
+        assert client.get("/healthz").status_code == 200
+        (worker,) = running.workers
+        usual = resource.prlimit(worker, resource.RLIMIT_NOFILE)
+        resource.prlimit(worker, resource.RLIMIT_NOFILE, (3, usual[1]))
+        assert first_uses() - {200} == {503}
+        resource.prlimit(worker, resource.RLIMIT_NOFILE, usual)
+        assert first_uses() == {200}
