@@ -146,7 +146,7 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
             inputs[name] = read(tensor, loc)
         sent.append(tensor)
     seeds: dict[Key, Given] = {}
-    outputs = None if graph.op is not None or fields.get("outputs") is None else tuple(fields["outputs"])
+    outputs = None if fields.get("outputs") is None else tuple(fields["outputs"])
     wanted = _JUST_RUN if outputs is None else Wanted(outputs)
     if verb != "run":
         upstream, wrt, jacobian = _collection(fields, "output_grads"), fields.get("wrt"), bool(fields.get("jacobian"))
