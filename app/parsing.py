@@ -74,10 +74,11 @@ def parse_json(body: Body, max_items: int, claim: Claim) -> Any:
     pieces, lifted = _lift_base64(body) if len(body) > LIFTED_BYTES else ([body], {})
     if len(body) > min(UNCOUNTED_BYTES, max_items):
         items, is_plain = _survey_json(pieces, max_items)
-        # The text is copied, perhaps rewritten, and made into strings, which one wide character makes 4 times as long.
-        _account(items, len(body) + (2 if is_plain else 5) * sum(map(len, pieces)), max_items, claim)
+        # The text is copied, and made into strings, which one wide character makes 4 times as long.
+        _account(items, len(body) + (1 if is_plain else 5) * sum(map(len, pieces)), max_items, claim)
     text = b"".join(pieces)
     if _may_have_odd_numbers(text):
+        claim(len(text) * 9 // 8)
         text = _with_odd_numbers_rewritten(text)
     try:
         message = _decode(_decode_json, text, "JSON")

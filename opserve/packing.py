@@ -1,7 +1,8 @@
 """Messages to JSON or msgpack. Tensor data is spliced in afterwards, so large arrays are never copied by an encoder."""
 
+import io
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -103,24 +104,45 @@ def _rows_at_once(shape: tuple[int, ...]) -> int:
     return ITEMS_AT_ONCE // items
 
 
+def _joined(pieces: Iterable[bytes]) -> bytes:
+    """Unlike `bytes.join`, it never holds the pieces and the whole at once."""
+    whole = io.BytesIO()
+    whole.writelines(pieces)
+    return whole.getvalue()
+
+
 def _msgpack_lists(array: Array) -> bytes:
+    return _joined(_msgpack_pieces(array))
+
+
+def _msgpack_pieces(array: Array) -> Iterator[bytes]:
     if not array.ndim or len(array) <= (step := _rows_at_once(array.shape)):
-        return msgspec.msgpack.encode(nested_lists(array))
-    if step:  # Each group loses the header of its own list.
-        groups = (nested_lists(array[start : start + step]) for start in range(0, len(array), step))
-        pieces = [msgspec.msgpack.encode(rows)[1 if len(rows) < 16 else 3 :] for rows in groups]
-    else:
-        pieces = [*map(_msgpack_lists, array)]
-    return b"".join([b"\xdd", len(array).to_bytes(4), *pieces])
+        yield msgspec.msgpack.encode(nested_lists(array))
+        return
+    yield b"\xdd" + len(array).to_bytes(4)
+    for start in range(0, len(array), step or 1):
+        if step:  # Each group loses the header of its own list.
+            rows = nested_lists(array[start : start + step])
+            yield msgspec.msgpack.encode(rows)[1 if len(rows) < 16 else 3 :]
+        else:
+            yield from _msgpack_pieces(array[start])
 
 
 def _json_lists(array: Array) -> bytes:
+    return _joined(_json_pieces(array))
+
+
+def _json_pieces(array: Array) -> Iterator[bytes]:
     if not array.ndim or len(array) <= (step := _rows_at_once(array.shape)):
-        return _short_json_lists(array)
-    pieces: list[bytes] = []
+        yield _short_json_lists(array)
+        return
     for start in range(0, len(array), step or 1):
-        pieces += (b",", _short_json_lists(array[start : start + step])[1:-1] if step else _json_lists(array[start]))
-    return b"".join([b"[", *pieces[1:], b"]"])
+        yield b"," if start else b"["
+        if step:
+            yield _short_json_lists(array[start : start + step])[1:-1]
+        else:
+            yield from _json_pieces(array[start])
+    yield b"]"
 
 
 @np.errstate(invalid="ignore")

@@ -65,5 +65,5 @@ def lists_size(results: Sequence[Spec]) -> ReplySize:
             count *= size
         encoded += 256 + 3 * lists + count * (25 if dtype.kind not in "iub" else 3 + 3 * dtype.itemsize)
         items += lists + count
-    # Long lists are written a piece at a time, and then joined.
-    return ReplySize(encoded, 2 * encoded + min(items, ITEMS_AT_ONCE) * BYTES_PER_ITEM)
+    # Long lists are written a piece at a time, into a buffer that grows by an eighth.
+    return ReplySize(encoded, encoded * 9 // 8 + min(items, ITEMS_AT_ONCE) * BYTES_PER_ITEM)

@@ -150,13 +150,13 @@ def test_requests_that_each_need_most_of_the_memory_take_turns():
     assert [first_output(reply.content).sum() for reply in replies] == [1.25 * 220_000 * 15] * 6
 
 
-def test_an_image_as_nested_numbers_fits_a_default_replica():
+def test_an_image_as_nested_numbers_and_its_gradient_fit_a_default_worker():
     image = np.random.default_rng(0).standard_normal((1024, 1024, 3))
     body = msgspec.json.encode({"inputs": [image.tolist()]})
     with (
         serving(memory="2GiB") as running,
         client_of(running) as client,
-        connected(running, head("/v1/ops/Neg", len(body)) + body) as caller,
+        connected(running, head("/v1/ops/Relu/gradient", len(body)) + body) as caller,
         ThreadPoolExecutor() as aside,
     ):
         reply, checks = aside.submit(reply_on, caller), []
@@ -164,7 +164,9 @@ def test_an_image_as_nested_numbers_fits_a_default_replica():
             checks.append(client.get("/healthz").status_code)
             time.sleep(0.05)
     assert set(checks) == {200}
-    assert np.array_equal(msgspec.json.decode(reply.result().content)["outputs"][0]["data"], -image)
+    answer = msgspec.json.decode(reply.result().content)
+    assert np.array_equal(answer["outputs"][0]["data"], np.maximum(image, 0))
+    assert np.array_equal(answer["gradients"][0]["data"], image > 0)
 
 
 @pytest.mark.parametrize("format", ["json", "msgpack"])
