@@ -1,6 +1,7 @@
 """The operator library: arrays in, arrays out, nothing of HTTP. These are the names that a declaration uses."""
 
 from ops.core.attributes import Floats, Ints
+from ops.core.batching import Batching, Lane, along, folding
 from ops.core.declare import composite, op, pointwise
 from ops.core.errors import OpError, require
 from ops.core.gradient import GO, STEP, Expression, Forward, Gradients, I, Node, O, Symbol, Term
@@ -10,7 +11,7 @@ from ops.runtime.budget import checkpoint
 from opserve.dtypes import Array, DType
 
 __all__ = [
-    "GO", "STEP", "Array", "DType", "Draw", "Expression", "Floats", "Forward", "Gradients", "I", "Ints", "Node", "O",
-    "OpError", "Sample", "Shape", "Spec", "Symbol", "Tensor", "Term", "checkpoint", "composite", "op",
-    "pointwise", "require",
+    "GO", "STEP", "Array", "Batching", "DType", "Draw", "Expression", "Floats", "Forward", "Gradients", "I", "Ints",
+    "Lane", "Node", "O", "OpError", "Sample", "Shape", "Spec", "Symbol", "Tensor", "Term", "along", "checkpoint",
+    "composite", "folding", "op", "pointwise", "require",
 ]  # fmt: skip

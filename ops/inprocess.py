@@ -1,7 +1,7 @@
 """The three verbs in process, on NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -10,16 +10,22 @@ from ops.core.registry import find
 from ops.core.spec import Tensor
 from ops.graph.graph import Graph, graph_of_op
 from ops.graph.plan import Plan, get_plan
-from ops.graph.wanted import Key, Wanted
+from ops.graph.wanted import Field, Hessian, Key, Wanted
 from ops.runtime.budget import Budget
 from opserve.dtypes import Array
 
 _VALUE = Wanted()
+_FIELDS = get_args(Field)
 
 
 class Result(NamedTuple):
+    """Each field is empty unless it was asked for."""
+
     outputs: dict[str, Array]
     gradients: dict[str, Array]
+    tangents: dict[str, Array]
+    gradient_tangents: dict[str, Array]
+    hessians: dict[str, Array]
 
 
 class Function:
@@ -40,15 +46,17 @@ class Function:
                 raise OpError("arity", f"There are {len(inputs)} inputs for {len(names)} names.", ("inputs",))
         return dict(zip(names, inputs))  # noqa: B905
 
-    def _checked_plan(self, wanted: Wanted, inputs: Mapping[str, Array], seeds: Mapping[Key, Array]) -> Plan:
-        plan = get_plan(self.graph, wanted, inputs, seeds, self._budget)
+    def _checked_plan(
+        self, wanted: Wanted, inputs: Mapping[str, Array], seeds: Mapping[Key, Array], tangents: Mapping[Key, Array]
+    ) -> Plan:
+        plan = get_plan(self.graph, wanted, inputs, seeds, self._budget, tangents)
         self._budget.check(plan.memory, plan.work)
         return plan
 
     def run(self, inputs: Sequence[Array | None] | Mapping[str, Array], overwrite: bool = False) -> dict[str, Array]:
         """The outputs, which may be views of the inputs. `overwrite` gives up the inputs, which must not overlap."""
         named = self._named(inputs)
-        plan = self._checked_plan(_VALUE, named, {})
+        plan = self._checked_plan(_VALUE, named, {}, {})
         return dict(zip(plan.outputs, plan.run([*named.values()], overwrite)))  # noqa: B905
 
     def gradient(
@@ -57,12 +65,39 @@ class Function:
         output_grads: Mapping[Any, Array] | None = None,
         wrt: Sequence[Key] | None = None,
         jacobian: bool = False,
+        *,
+        tangents: Mapping[Any, Array] | None = None,
+        stacked: bool = False,
+        hessian: Hessian | None = None,
+        per_sample: bool = False,
+        stop_gradients: Sequence[str] = (),
     ) -> Result:
-        wanted = Wanted(None, True, None if wrt is None else tuple(wrt), jacobian)
-        named, seeds = self._named(inputs), output_grads or {}
-        plan = self._checked_plan(wanted, named, seeds)
-        results = iter(plan.run([*named.values(), *seeds.values()]))
-        return Result(dict(zip(plan.outputs, results)), dict(zip(plan.gradients, results)))  # noqa: B905
+        by = None if wrt is None else tuple(wrt)
+        wanted = Wanted(None, True, by, jacobian, False, stacked, hessian, per_sample, tuple(stop_gradients))
+        return self.answer(wanted, inputs, output_grads, tangents)
+
+    def jvp(
+        self,
+        inputs: Sequence[Array | None] | Mapping[str, Array],
+        tangents: Mapping[Any, Array],
+        *,
+        stacked: bool = False,
+        stop_gradients: Sequence[str] = (),
+    ) -> Result:
+        """The outputs and their tangents, with no backward pass."""
+        return self.answer(Wanted(stacked=stacked, stop_gradients=tuple(stop_gradients)), inputs, None, tangents)
+
+    def answer(
+        self,
+        wanted: Wanted,
+        inputs: Sequence[Array | None] | Mapping[str, Array],
+        output_grads: Mapping[Any, Array] | None = None,
+        tangents: Mapping[Any, Array] | None = None,
+    ) -> Result:
+        named, seeds, tangents = self._named(inputs), output_grads or {}, tangents or {}
+        plan = self._checked_plan(wanted, named, seeds, tangents)
+        results, names = iter(plan.run([*named.values(), *seeds.values(), *tangents.values()])), plan.names
+        return Result._make([dict(zip(names[field], results)) if field in names else {} for field in _FIELDS])  # noqa: B905
 
     def plan(self, inputs: Sequence[Tensor | None] | Mapping[str, Tensor], differentiate: bool = False) -> Plan:
         return get_plan(self.graph, Wanted(differentiate=differentiate), self._named(inputs), {}, self._budget)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from ops.core.attributes import Attribute
+from ops.core.batching import Batching
 from ops.core.gradient import GradientMaker
 from ops.core.registry import register
 from ops.core.sample import Draw, Sample
@@ -75,6 +76,8 @@ class OpOptions(Options, total=False):
     """Inputs of which the kernel reads only the shape and dtype."""
     view: bool
     """The result may share memory with an input. It implies `moves_data`."""
+    batch: Batching
+    """How it does a stack of calls at once, and keeps samples apart. By default it follows its decomposition."""
     decomposition: Rule
     """The op in other ops, written as a composite is. It stands in for `gradient`, and the kernel gives the value."""
 

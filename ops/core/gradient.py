@@ -99,6 +99,12 @@ class NodeOutput(Term):
     index: int
 
 
+def reshaped(term: Term, shape: Shape) -> Term:
+    if isinstance(term, Symbol) and term.shape == shape:
+        return term
+    return Node("Reshape", term, shape, allowzero=True)
+
+
 Expression: TypeAlias = Term | Array | float | Sequence[float] | None
 
 

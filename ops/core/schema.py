@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ops.core.attributes import Attribute
+from ops.core.batching import ELEMENTWISE, Batching
 from ops.core.errors import ArgumentError, KernelError, OpError, quoted, suggestion
 from ops.core.gradient import GradientMaker
 from ops.core.sample import Draw, Sample
@@ -79,6 +80,7 @@ class Op:
     gradient: GradientMaker | None = None
     gradient_of: str | None = None
     decomposition: Rule | None = None
+    batch: Batching | None = None
     composite: bool = False
     """The op is its decomposition, and has no kernel for arrays."""
     example: Sample | list[Any] | None = None
@@ -101,6 +103,10 @@ class Op:
     @property
     def is_gradient(self) -> bool:
         return "Gradient" in self.name or self.name.endswith("_bp")
+
+    @property
+    def batching(self) -> Batching:
+        return self.batch or (ELEMENTWISE if self.elementwise else Batching())
 
     @property
     def has_gradient(self) -> bool:

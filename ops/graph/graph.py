@@ -88,6 +88,11 @@ class Graph:
     """The inputs that are read only where there is no gradient."""
     weight_specs: dict[int, Spec] = field(init=False)
 
+    @property
+    def subject(self) -> str:
+        """What a sentence calls it."""
+        return self.op.name if self.op else "The graph"
+
     def __post_init__(self) -> None:
         self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}
         deciding, refusing, passing = (set[int | None]() for _ in range(3))

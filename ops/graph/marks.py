@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
+from ops.core.batching import Batching, Stack
 from ops.core.declare import unlisted
 from ops.core.gradient import GO, STEP
 from opserve.dtypes import ALL, Array
@@ -15,8 +16,9 @@ def _same(x: Array) -> Array:
     return x
 
 
-MARK = unlisted("Mark(X) -> Y", _same, types={"T": ALL}, view=True, gradient=GO(0))
-STOP = unlisted("Stop(X) -> Y", _same, types={"T": ALL}, view=True, gradient=STEP, no_gradient=["X"])
+_BATCH = Batching(Stack.again, keeps_order=True)
+MARK = unlisted("Mark(X) -> Y", _same, types={"T": ALL}, view=True, gradient=GO(0), batch=_BATCH)
+STOP = unlisted("Stop(X) -> Y", _same, types={"T": ALL}, view=True, gradient=STEP, no_gradient=["X"], batch=_BATCH)
 
 
 def without_marks(steps: Sequence["Step"], results: Sequence[int]) -> tuple[list["Step"], list[int]]:

@@ -2,37 +2,43 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ops.core.call import input_ports
-from ops.core.errors import LimitError, OpError
+from ops.core.errors import OpError
 from ops.core.schema import Cost, named_ports
 from ops.core.spec import Spec
 from ops.graph.graph import Graph
+from ops.graph.lowering import lowered
 from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
 from ops.graph.trace import Given, Step, Trace
 from ops.graph.wanted import (
+    Asked,
+    Field,
     Key,
     Named,
     Wanted,
+    check_fields,
     check_inputs,
+    check_outputs,
+    checked_wrt,
     clashing_dimension,
-    look_up,
-    resolve_seed,
-    resolve_wrt,
+    fed_seeds,
+    fed_tangents,
+    outputs_named,
+    sources_named,
 )
-from ops.graph.weights import reading_widened
 from ops.runtime.budget import Budget
 from ops.runtime.cache import BoundedCache
-from ops.transforms.jacobian import JacobianProgram
-from ops.transforms.reverse import gradients
-from ops.transforms.rules import Rules
-from opserve.dtypes import FLOATS, MAX_RANK, Array, DType
+from ops.transforms.batch import Batcher
+from ops.transforms.derivatives import derivatives
+from opserve.dtypes import MAX_RANK, Array, DType
 
 KEYED_ELEMENTS = 2 * MAX_RANK
 """An input that decides a shape is part of the key up to this size. A larger one makes a plan for one use."""
@@ -42,24 +48,41 @@ BYTES_PER_STEP = 512
 BYTES_PER_CALL = 2048
 
 ALL_OPTIMISATIONS = Optimisations()
+NO_TANGENTS: Mapping[Key, Given] = MappingProxyType({})
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Plan:
-    program: Program | JacobianProgram
+    program: Program
     feeds: tuple[DType, ...]
-    """The dtype of each input and then of each output gradient, in the order given."""
-    outputs: tuple[str, ...]
-    gradients: tuple[str, ...]
+    """The dtype of each input, then of each output gradient and then of each tangent, in the order given."""
+    names: Mapping[Field, tuple[str, ...]]
+    """Of the results, field by field. A field that was not asked for is absent, except `outputs`."""
     results: tuple[Spec, ...]
-    """Of the outputs and then the gradients."""
     cost: Cost
     memory: int
     work: int
+    chunk: int = 0
+    """The most directions that it takes in one pass."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.names["outputs"]
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        return self.names.get("gradients", ())
+
+    def by_field(self, items: Iterable[Item]) -> dict[Field, list[tuple[str, Item]]]:
+        """One item for each result, under its field and with its name."""
+        remaining = iter(items)
+        return {field: list(zip(names, remaining, strict=False)) for field, names in self.names.items()}
 
     @np.errstate(all="ignore")
     def run(self, given: Sequence[Given], overwrite: bool = False) -> list[Array]:
-        """The outputs and then the gradients. They may share memory with the inputs, the plan and each other."""
+        """The results, which may share memory with the inputs, the plan and each other."""
         arrays: Sequence[Any] = given
         for x in given:
             if not isinstance(x, np.ndarray):
@@ -77,9 +100,15 @@ def _keyed(graph: Graph, name: str, given: Given) -> bool:
     return name in graph.deciding and not isinstance(given, Spec) and math.prod(given.shape) <= KEYED_ELEMENTS
 
 
-def plan_key(graph: Graph, wanted: Wanted, inputs: Mapping[str, Given], seeds: Mapping[Key, Given]) -> Hashable:
-    key: list[Hashable] = [graph.identity, wanted, len(inputs)]
-    for name, x in (*inputs.items(), *seeds.items()) if seeds else inputs.items():
+def plan_key(
+    graph: Graph,
+    wanted: Wanted,
+    inputs: Mapping[str, Given],
+    seeds: Mapping[Key, Given],
+    tangents: Mapping[Key, Given] = NO_TANGENTS,
+) -> Hashable:
+    key: list[Hashable] = [graph.identity, wanted, len(inputs), len(seeds)]
+    for name, x in (*inputs.items(), *seeds.items(), *tangents.items()) if seeds or tangents else inputs.items():
         key += (name, x.shape, x.dtype if isinstance(x, (np.ndarray, Spec)) else ("untyped", x.boolean))
     for name in graph.deciding:
         if name in inputs and _keyed(graph, name, x := inputs[name]):
@@ -88,30 +117,55 @@ def plan_key(graph: Graph, wanted: Wanted, inputs: Mapping[str, Given], seeds: M
 
 
 def get_plan(
-    graph: Graph, wanted: Wanted, inputs: Mapping[str, Given], seeds: Mapping[Key, Given], budget: Budget
+    graph: Graph,
+    wanted: Wanted,
+    inputs: Mapping[str, Given],
+    seeds: Mapping[Key, Given],
+    budget: Budget,
+    tangents: Mapping[Key, Given] = NO_TANGENTS,
 ) -> Plan:
-    """The plan from the cache, or a new one."""
-    key = plan_key(graph, wanted, inputs, seeds)
-    if (plan := plans.get(key)) is None:
+    """The plan from the cache, or a new one. It takes fewer directions at a time if that meets the memory limit."""
+    key = plan_key(graph, wanted, inputs, seeds, tangents)
+    plan, thrift = plans.get(key), 1
+    while plan is None or (plan.chunk > 1 and plan.memory > budget.max_memory):
         trace = Trace(graph, budget)
-        plan = make_plan(graph, trace, wanted, inputs, seeds)
+        plan = make_plan(graph, trace, wanted, inputs, seeds, tangents=tangents, thrift=thrift)
+        if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
+            break
         if not trace.read_data:
             size = (len(trace.steps) + len(trace.specs)) * BYTES_PER_STEP + (len(trace.calls) + 2) * BYTES_PER_CALL
             plans.put(key, plan, size + trace.memory + trace.constant_bytes + graph.written_bytes)
+        thrift *= 8
     return plan
 
 
-def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tuple[dict[str, int], tuple[str, ...]]:
-    """Infer every node. Returns the values that may be asked for by name, and the default outputs."""
+def trace_forward(
+    graph: Graph, trace: Trace, inputs: Mapping[str, Given], marked: Container[int] = (), stopped: Container[int] = ()
+) -> tuple[dict[str, int], tuple[str, ...], dict[int, int]]:
+    """Infer every node. Returns the values that may be asked for by name, the default outputs, and the marks.
+
+    Each of the inner values that are `marked` gets a mark to differentiate by. No derivative passes those `stopped`.
+    """
     check_inputs(graph, inputs)
     for name, given in inputs.items():
         trace.feed(graph.inputs[name], name, given, _keyed(graph, name, given))
         if name in graph.declared:
             trace.settle(graph.inputs[name], graph.declared[name].dtype)
+    marks: dict[int, int] = {}
+
+    def seen(value: int) -> int:
+        """The value as its readers have it."""
+        mark = marks.get(value, value)
+        return trace.stopped(mark) if value in stopped else mark
+
     values: tuple[int, ...] = ()
     try:
         for op, sources, outputs, attrs, origin in graph.nodes:
-            values = trace.add(op, sources, attrs, origin, graph.output_count if graph.op else len(outputs), outputs)
+            if marks or stopped:
+                trace.settle_inputs(op, sources)
+                sources = tuple([None if value is None else seen(value) for value in sources])
+            values = trace.add(op, sources, attrs, origin, len(outputs) or graph.output_count, outputs)
+            marks.update({value: trace.marked(value) for value in outputs if value in marked})
     except OpError as error:
         if type(error) is OpError and error.code != "data_needed" and (clash := clashing_dimension(graph, inputs)):
             clash.detail += f" {error.detail}"
@@ -119,10 +173,35 @@ def trace_forward(graph: Graph, trace: Trace, inputs: Mapping[str, Given]) -> tu
         raise
     for value in graph.inputs.values():
         trace.settle(value)
-    if graph.op is None:
-        return graph.names, graph.outputs
-    names = {name: value for (name, _), value in zip(named_ports(graph.op.outputs, len(values)), values, strict=True)}
-    return names, tuple(names)
+    if graph.op:
+        ports = named_ports(graph.op.outputs, len(values))
+        names = {name: value for (name, _), value in zip(ports, values, strict=True)}
+        return names, tuple(names), marks
+    names = {name: seen(value) for name, value in graph.names.items()} if marks or stopped else graph.names
+    return names, graph.outputs, marks
+
+
+def _asked(
+    graph: Graph,
+    trace: Trace,
+    wanted: Wanted,
+    inputs: Mapping[str, Given],
+    seeds: Mapping[Key, Given],
+    tangents: Mapping[Key, Given],
+) -> Asked:
+    check_fields(wanted, bool(seeds), bool(tangents))
+    wrt = sources_named(graph, wanted.wrt or (), "wrt")
+    moving = sources_named(graph, list(tangents), "tangents", by_key=True)
+    stopped = {value for _, value in sources_named(graph, wanted.stop_gradients, "stop_gradients")}
+    names, usual, marks = trace_forward(graph, trace, inputs, {value for _, value in (*wrt, *moving)}, stopped)
+    wrt, moving = ([(name, marks.get(value, value)) for name, value in named] for named in (wrt, moving))
+    outputs = outputs_named(names, usual if wanted.outputs is None else wanted.outputs)
+    if wanted.differentiate:
+        wrt = checked_wrt(graph, trace, None if wanted.wrt is None else wrt)
+    directions = fed_tangents(graph, trace, moving, tangents, wanted.stacked)
+    if wanted.differentiate or tangents:
+        check_outputs(graph, trace, outputs, wanted.jacobian)
+    return Asked(outputs, wrt, fed_seeds(trace, outputs, seeds, wanted.stacked and not tangents), directions)
 
 
 def make_plan(
@@ -132,84 +211,27 @@ def make_plan(
     inputs: Mapping[str, Given],
     seeds: Mapping[Key, Given],
     optimisations: Optimisations = ALL_OPTIMISATIONS,
+    tangents: Mapping[Key, Given] = NO_TANGENTS,
+    thrift: int = 1,
 ) -> Plan:
-    names, default_outputs = trace_forward(graph, trace, inputs)
-    asked = default_outputs if wanted.outputs is None else wanted.outputs
-    outputs = [(name, look_up(name, names, "value", ("outputs", index))) for index, name in enumerate(asked)]
-    feeds = [graph.inputs[name] for name in inputs]
-    shown = [] if wanted.gradients_only else outputs
-    results = [value for _, value in shown]
-    wrt: Named = []
-    if wanted.differentiate:
-        wrt = resolve_wrt(graph, trace, wanted.wrt)
-        seeded = _seed(graph, trace, wanted, outputs, seeds)
-        if seeds:
-            feeds += [seed for _, seed in seeded]
-        results += gradients(Rules(trace), seeded, [value for _, value in wrt])
-
+    asked, batcher = _asked(graph, trace, wanted, inputs, seeds, tangents), Batcher(trace, optimisations, thrift)
+    fields: dict[Field, Named] = {"outputs": [] if wanted.gradients_only else asked.outputs}
+    if wanted.differentiate or tangents:
+        fields |= derivatives(batcher, wanted, asked)
+    feeds = [*(graph.inputs[name] for name in inputs), *(value for _, value in (*asked.seeds, *asked.tangents))]
+    results = [value for named in fields.values() for _, value in named]
     cost = _cost(without_marks(trace.steps_behind(results, graph.weights), results)[0], trace, graph.weights)
-    if optimisations.fold:
-        computed = trace.steps_behind(results, trace.foldable)
-        for value in (*results, *(value for step in computed for value in step.inputs)):
-            if value is not None and value in trace.foldable:
-                trace.value(value)
-    steps, results = without_marks(trace.steps_behind(results, trace.known), results)
-    if graph.widened:
-        steps = reading_widened(steps, graph, trace.known)
-    specs = [trace.specs[value] for value in results]
-    program: Program | JacobianProgram
-    if wanted.jacobian:
-        program = JacobianProgram(
-            steps, trace.specs, feeds, trace.known, results, optimisations, seeded[0][1], len(shown)
-        )
-        specs[len(shown) :] = program.jacobians
-        if any(spec.ndim > MAX_RANK for spec in specs):
-            raise LimitError("rank_limit", f"The Jacobian would be past the fixed limit of {MAX_RANK} on rank.")
-        if any(math.prod(filter(None, spec.shape)) >= 2**56 for spec in specs):
-            raise LimitError("memory_limit", "The Jacobian would be past any memory limit (OPSERVE_MAX_MEMORY).")
-    else:
-        program = Program(steps, trace.specs, feeds, trace.known, results, optimisations)
+    program = lowered(graph, trace, feeds, results, optimisations)
     return Plan(
         program,
         tuple(trace.specs[value].dtype for value in feeds),
-        tuple(name for name, _ in shown),
-        tuple(name for name, _ in wrt),
-        tuple(specs),
+        {field: tuple(name for name, _ in named) for field, named in fields.items()},
+        tuple(trace.specs[value] for value in results),
         cost,
         trace.memory + program.memory,
         trace.work + program.work,
+        batcher.largest_chunk,
     )
-
-
-def _seed(
-    graph: Graph, trace: Trace, wanted: Wanted, outputs: Named, seeds: Mapping[Key, Given]
-) -> list[tuple[int, int]]:
-    """Pairs of an output and the value that holds the gradient arriving at it."""
-    by_name = dict(outputs)
-    floats = [value for value in by_name.values() if trace.specs[value].dtype in FLOATS]
-    if not floats:
-        subject = graph.op.name if graph.op else "The graph"
-        raise OpError("no_gradient", f"{subject} has no gradient here: none of its outputs is a float.")
-    if wanted.jacobian:
-        if seeds:
-            raise OpError("invalid_request", "Give either jacobian or output_grads, not both.", ("jacobian",))
-        if len(outputs) != 1:
-            detail = f"A Jacobian needs exactly one output, but there are {len(outputs)}."
-            raise OpError("invalid_request", detail, ("jacobian",))
-        seed = trace.fresh()
-        trace.feed(seed, "", trace.specs[floats[0]])
-        trace.chained.add(seed)
-        return [(floats[0], seed)]
-    if not seeds:
-        return [(value, trace.filled(trace.specs[value], 1, chained=True)) for value in floats]
-    seeded = []
-    for key, given in seeds.items():
-        value, seed = resolve_seed(trace, outputs, by_name, key, given), trace.fresh()
-        trace.feed(seed, str(key), given)
-        trace.settle(seed, trace.specs[value].dtype)
-        trace.chained.add(seed)
-        seeded.append((value, seed))
-    return seeded
 
 
 def _cost(steps: Sequence[Step], trace: Trace, weights: Container[int]) -> Cost:

@@ -1,7 +1,7 @@
 """Type and shape inference over a graph, computing just the values that a shape depends on."""
 
 import functools
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,13 @@ from ops.core.errors import OpError, quoted
 from ops.core.gradient import Wire
 from ops.core.registry import find
 from ops.core.schema import Op
-from ops.core.spec import Spec, Tensor, Untyped, spec_of
+from ops.core.spec import Shape, Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
 from ops.graph.marks import MARK, STOP
 from ops.graph.recipe import Emitter, Recipe
 from ops.runtime.blocks import Chain, Link
 from ops.runtime.budget import Budget, checkpoint
-from opserve.dtypes import BOOL, FLOAT64, MAX_RANK, Array, DType, widened
+from opserve.dtypes import BOOL, FLOAT64, INT64, MAX_RANK, Array, DType, widened
 
 Given = Array | Spec | Untyped
 
@@ -83,6 +83,7 @@ class Trace:
         self._made: dict[Hashable, tuple[int, ...]] = {}
         self._recipes: dict[Call, Recipe] = {}
         self._fed: dict[int, tuple[str, Given]] = {}
+        self._born: dict[int, int] = {}
         self._keyed: set[int] = set()
         self._size = graph.size
 
@@ -97,6 +98,14 @@ class Trace:
             self._keyed.add(value)
         if isinstance(given, np.ndarray | Spec):
             self.settle(value, given.dtype)
+
+    def placeholder(self, spec: Spec, chained: bool) -> int:
+        """A value that no step makes. It stands for one of a stack."""
+        value = self.fresh()
+        self.specs[value], self._born[value] = spec, len(self.steps)
+        if chained:
+            self.chained.add(value)
+        return value
 
     def settle(self, value: int, dtype: DType | None = None) -> Spec:
         """The value's Spec. An input that has no dtype yet takes `dtype`, or else its natural one."""
@@ -134,15 +143,36 @@ class Trace:
     def widened(self, value: int) -> int:
         return self.cast(value, widened(self.specs[value].dtype))
 
+    def reshaped(self, value: int, shape: Shape) -> int:
+        same = self.specs[value].shape == shape
+        return value if same else self.apply("Reshape", value, self.constant(np.array(shape, INT64)), allowzero=True)
+
+    def expanded(self, value: int, shape: Shape) -> int:
+        same = self.specs[value].shape == shape
+        return value if same else self.apply("Expand", value, self.constant(np.array(shape, INT64)))
+
     def apply(self, name: str, /, *inputs: int, **attrs: Any) -> int:
         """The result of a call that cannot fail."""
         op = find(name)
         return self.add(op, inputs, op.read_attrs(attrs), Origin())[0]
 
-    def marked(self, value: int, stop: bool = False, output: int | None = None) -> int:
-        """The value under a number of its own, which a derivative can be taken by or, with `stop`, cannot pass."""
-        own = self.fresh() if output is None else output
-        return self.add(STOP if stop else MARK, [value], {}, Origin(), 1, (own,))[0]
+    def marked(self, value: int, output: int | None = None) -> int:
+        """The value under a new number, which a derivative can be taken by."""
+        return self.add(MARK, [value], {}, Origin(), 1, (self.fresh() if output is None else output,))[0]
+
+    def stopped(self, value: int) -> int:
+        """The value under a number through which no derivative passes."""
+        return self.add(STOP, [value], {}, Origin())[0]
+
+    def settle_inputs(self, op: Op, inputs: Sequence[int | None]) -> None:
+        """Give the inputs of a call that have no dtype yet the one that it demands."""
+        demands: dict[str, DType] = {}
+        for position, (port, value) in enumerate(zip(input_ports(op, len(inputs)), inputs, strict=False)):
+            if value is not None and value not in self.specs:
+                if port.variable not in demands:
+                    boolean = getattr(self._fed[value][1], "boolean", False)
+                    demands[port.variable] = self.demanded(op, inputs, position, boolean)
+                self.settle(value, demands[port.variable])
 
     def demanded(self, op: Op, inputs: Sequence[int | None], position: int, boolean: bool = False) -> DType:
         """The dtype that untyped numbers take at one input of a call."""
@@ -170,7 +200,6 @@ class Trace:
             output_count = sum(not port.optional for port in op.outputs)
         specs, values = self.specs, [*inputs, *[None] * (len(op.inputs) - len(inputs))]
         arguments: list[Tensor | None] = []
-        demands: dict[str, DType] = {}
         key: list[Hashable] = [op, output_count, repr(attrs) if attrs else ""]
         foldable = True
         for position, port in enumerate(input_ports(op, len(values))):
@@ -178,11 +207,9 @@ class Trace:
                 arguments.append(None)
                 key.append(None)
                 continue
-            if (spec := specs.get(value)) is None:
-                if port.variable not in demands:
-                    boolean = getattr(self._fed[value][1], "boolean", False)
-                    demands[port.variable] = self.demanded(op, values, position, boolean)
-                spec = self.settle(value, demands[port.variable])
+            if value not in specs:
+                self.settle_inputs(op, values)
+            spec = specs[value]
             if port.decides_shape and spec.dtype in port.dtypes:
                 arguments.append(data := self.value(value))
                 key.append((spec, _contents(data)))
@@ -230,7 +257,7 @@ class Trace:
                 raise recipe.fault(f"The call has no {wire}.", origin)
             if (value := inputs[wire.index]) is None:
                 return None
-            value = self.marked(value, stop=True) if ports[wire.index].no_gradient else value
+            value = self.stopped(value) if ports[wire.index].no_gradient else value
             return value if op.moves_data else self.widened(value)
 
         emit, results = Emitter(self, recipe, wired, origin.inside(op)), []
@@ -273,6 +300,16 @@ class Trace:
                 needed.add(index)
                 pending += steps[index].inputs
         return [steps[index] for index in sorted(needed)]
+
+    def steps_between(self, sources: Collection[int], results: Iterable[int]) -> list[Step]:
+        """In running order, the steps that `results` need and that depend on any of `sources`."""
+        since = min((self.maker.get(value, self._born.get(value, 0)) for value in sources), default=len(self.steps))
+        reached, between = set(sources), []
+        for step in self.steps_behind(results, (), since):
+            if not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+                between.append(step)
+        return between
 
     def value(self, wanted: int) -> Array:
         """Compute a value now, one step at a time, each claimed from the budget before it runs."""

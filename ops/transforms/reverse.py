@@ -3,19 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ops.core.registry import find
+from ops.core.spec import Spec
 from ops.graph.graph import Origin
 from ops.graph.trace import Trace
 from ops.transforms.rules import Link, Rules
 from opserve.dtypes import widened
-
-
-def gradients(rules: Rules, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> list[int]:
-    """The gradient of each of `wrt` in its own dtype, given pairs of a value and the gradient that arrives at it."""
-    trace, found = rules.trace, adjoints(rules, seeds, wrt)
-    return [
-        trace.cast(found[value], trace.specs[value].dtype) if value in found else trace.filled(trace.specs[value], 0)
-        for value in wrt
-    ]
 
 
 def adjoints(rules: Rules, seeds: Sequence[tuple[int, int]], wrt: Sequence[int]) -> dict[int, int]:
@@ -40,10 +32,14 @@ def pulled(rules: Rules, link: Link, arriving: Sequence[int | None]) -> Mapping[
     return {k: found[mark] for k, mark in marks.items() if mark in found}
 
 
+def summed_to(trace: Trace, gradient: int, spec: Spec, origin: Origin = Origin()) -> int:  # noqa: B008
+    """The gradient of a value that was broadcast or cast."""
+    if trace.specs[gradient].shape != spec.shape:
+        (gradient,) = trace.add(find("BroadcastGradient"), [gradient], {"shape": spec.shape}, origin)
+    return trace.cast(gradient, widened(spec.dtype))
+
+
 def _accumulate(trace: Trace, found: dict[int, int], parts: Iterable[tuple[int, int]], origin: Origin) -> None:
-    for value, gradient in parts:
-        spec = trace.specs[value]
-        if trace.specs[gradient].shape != spec.shape:
-            (gradient,) = trace.add(find("BroadcastGradient"), [gradient], {"shape": spec.shape}, origin)
-        gradient = trace.cast(gradient, widened(spec.dtype))
+    for value, part in parts:
+        gradient = summed_to(trace, part, trace.specs[value], origin)
         found[value] = trace.apply("Add", found[value], gradient) if value in found else gradient

@@ -1,14 +1,16 @@
 """Each step's one derivative rule, applied on a trace. Forward mode and reverse mode both work from it."""
 
+import copy
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ops.core.call import Call, input_ports
 from ops.core.errors import FAILURES, OpError
 from ops.core.gradient import Expression, Forward, Wire
+from ops.core.registry import find, op_of
 from ops.core.schema import Op
 from ops.core.spec import Spec
-from ops.graph.recipe import Emitter, Recipe
+from ops.graph.recipe import Emitter, Recipe, nodes_behind
 from ops.graph.trace import Step, Trace
 from opserve.dtypes import FLOAT32, FLOATS, HALVES, widened
 
@@ -50,19 +52,29 @@ def _varying(step: Step, values: Container[int]) -> dict[int, int]:
     return {k: x for k, x in enumerate(step.inputs) if x is not None and x in values and not ports[k].no_gradient}
 
 
+def _is_one_product(expression: Expression) -> bool:
+    return [op_of(node) for node in nodes_behind(expression, {})] in ([], [find("Mul")])
+
+
 class Rules:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._recipes: dict[tuple[Call, tuple[bool, ...]], Recipe] = {}
         self._expansions: dict[tuple[int, ...], Expansion] = {}
+        self._hoists = False
 
-    def path(self, sources: Collection[int], results: Iterable[int]) -> list[Link]:
+    def hoisting(self) -> "Rules":
+        """For a derivative that will be batched: each elementwise slope is found once for all directions."""
+        rules = copy.copy(self)
+        rules._hoists = True
+        return rules
+
+    def path(self, sources: Collection[int], results: Collection[int]) -> list[Link]:
         """In running order, the steps through which a derivative passes between `sources` and `results`."""
         trace = self.trace
-        since = min((trace.maker.get(value, 0) for value in sources), default=0)
         reached, links = set(sources), []
-        for step in trace.steps_behind(results, (), since):
-            if not reached.isdisjoint(step.inputs) and (varying := _varying(step, reached)):
+        for step in trace.steps_between(sources, results):
+            if varying := _varying(step, reached):
                 reached.update([value for value in step.outputs if trace.specs[value].dtype in FLOATS])
                 links.append(Link(step, varying))
         needed, kept = set(results), []
@@ -95,8 +107,29 @@ class Rules:
             self._recipes[call, flowing] = Recipe(padded, f"the gradient maker of {call.op.name}", call.attrs)
         return self._recipes[call, flowing]
 
-    def applied(self, step: Step, arriving: Sequence[int | None], positions: Iterable[int]) -> Mapping[int, int]:
+    def is_diagonal(self, step: Step, position: int) -> bool:
+        """Whether the expression for an input only scales each element of the gradient that arrives."""
+        call = step.call
+        if not call.op.elementwise:
+            return False
+        nodes = nodes_behind(self.recipe(step, (True,)).expressions[position], {})
+        source = call.inputs[position]
+        return (source is not None and source.shape == call.outputs[0].shape) or all(
+            op_of(x).elementwise for x in nodes
+        )
+
+    def applied(self, step: Step, arriving: Sequence[int | None], positions: Collection[int]) -> Mapping[int, int]:
         """The maker's expressions for the inputs at `positions`, less those where nothing flows."""
+        if not (self._hoists and step.call.op.elementwise and (gradient := arriving[0]) is not None):
+            return self._emitted(step, arriving, positions)
+        trace, expressions = self.trace, self.recipe(step, (True,)).expressions
+        hoisted = [k for k in positions if not _is_one_product(expressions[k]) and self.is_diagonal(step, k)]
+        slopes = self._emitted(step, [trace.filled(trace.specs[gradient], 1, chained=True)], hoisted)
+        dtype = trace.specs[gradient].dtype
+        products = {k: trace.apply("Mul", gradient, trace.cast(slope, dtype)) for k, slope in slopes.items()}
+        return products | self._emitted(step, arriving, [k for k in positions if k not in hoisted])
+
+    def _emitted(self, step: Step, arriving: Sequence[int | None], positions: Iterable[int]) -> dict[int, int]:
         trace, recipe = self.trace, self.recipe(step, tuple([value is not None for value in arriving]))
 
         def wired(wire: Wire) -> int | None:

@@ -3,6 +3,7 @@
 import math
 
 from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, op, require
+from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.spec import broadcast_shape, require_broadcasts_to
 from ops.runtime.summation import sum_to_shape
 
@@ -27,6 +28,16 @@ def _shape(dy: Spec, *, shape: Ints) -> Shape:
     return shape
 
 
+def _stack(call: Stack) -> list[Expression]:
+    shape = call.attrs["shape"]
+    return call.again(shape=(call.count, *[1] * (call.inputs[0].ndim - len(shape)), *shape))
+
+
+def _lanes(call: Site) -> list[Lane]:
+    whole = call.inputs[0].shape
+    return [Lane([axis], broadcast_lane(axis, [call.attrs["shape"]], whole)) for axis in range(len(whole))]
+
+
 def _samples(draw: Draw) -> Sample:
     shape = draw.shape()
     return Sample(draw.floats(shape), shape=draw.broadcastable(shape))
@@ -36,6 +47,7 @@ def _samples(draw: Draw) -> Sample:
     "BroadcastGradient(dY) -> dX",
     shape=_shape,
     gradient=lambda call: Node("Expand", GO(0), call.inputs[0].shape),
+    batch=Batching(_stack, _lanes),
     gradient_of="Expand",
     example=Sample([[1.0, 2.0], [3.0, 4.0]], shape=[2]),
     samples=_samples,

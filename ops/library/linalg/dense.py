@@ -8,6 +8,7 @@ from ops import (
     GO,
     Array,
     Draw,
+    Expression,
     Forward,
     Gradients,
     I,
@@ -22,13 +23,15 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
+from ops.library.linalg.stacking import Matrices, stacked_product
 from ops.library.reduction.stretching import stretch
 from ops.library.shape.arguments import reshaped
-from opserve.dtypes import FLOATS, WIDE_INTEGERS
+from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, WIDE_INTEGERS
 
 
 def _swapped(shape: Shape, swap: bool) -> Shape:
@@ -66,6 +69,39 @@ def _gemm_gradient(forward: Forward) -> Gradients:
     return [da, db, GO(0) if beta == 1 else Node("Mul", GO(0), beta) if beta else None]
 
 
+def _gemm_stack(call: Stack) -> Term | list[Expression] | None:
+    (a, b, c), attrs = call.inputs, call.attrs
+    if call.only([0]):
+        return call.again(transA=attrs["transA"] and a.ndim > 1)
+    if a.dtype not in (FLOAT32, FLOAT64):
+        return None  # Separate steps would each round.
+    left = (
+        Matrices.of(call, 0, a.shape).transposed(attrs["transA"]) if a.ndim > 1 else Matrices.of(call, 0, (1, a.size))
+    )
+    right, result = Matrices.of(call, 1, b.shape).transposed(attrs["transB"]), call.outputs[0]
+    y: Term
+    if left.stack or right.stack:
+        y = reshaped(stacked_product(left, right), (call.count, *result.shape))
+    else:
+        y = Node("Gemm", I(0), I(1), transA=attrs["transA"], transB=attrs["transB"])
+    y = _scaled(y, attrs["alpha"])
+    if c is not None and attrs["beta"]:
+        y = y + _scaled(call.aligned(2, result.ndim), attrs["beta"])
+    return Node("Expand", y, (call.count, *result.shape))
+
+
+def _scaled(x: Term, factor: float) -> Term:
+    return x if factor == 1 else x * factor
+
+
+def _gemm_lanes(call: Site) -> list[Lane]:
+    (a, b, c), result = call.inputs, call.outputs[0].shape
+    rows = _swapped(tuple(range(a.ndim)), call.attrs["transA"])[:-1]
+    operands = [*[(axis, None) for axis in rows], (None, _swapped(tuple(range(b.ndim)), call.attrs["transB"])[1])]
+    bias = [None if c is None else c.shape]
+    return [Lane([*pair, *broadcast_lane(axis, bias, result)], [axis]) for axis, pair in enumerate(operands)]
+
+
 def _gemm_samples(draw: Draw) -> Sample:
     rows, depth, columns, swap_a, swap_b = draw.shape(0, 3), draw.size(), draw.size(), draw.flag(), draw.flag()
     return Sample(
@@ -97,6 +133,7 @@ def _times(x: Array, factor: float) -> Array:
     work=lambda a, b, c, **attrs: _gemm_product(a, b, c, **attrs).work(a.dtype),
     scratch=_gemm_scratch,
     gradient=_gemm_gradient,
+    batch=Batching(_gemm_stack, _gemm_lanes),
     example=Sample([[1.0, 2.0]], [[1.0, 0.0], [3.0, 4.0]], [10.0, 20.0], transB=True),
     samples=_gemm_samples,
     large=lambda draw: Sample(draw.floats((512, 384)), draw.floats((1536, 384)), draw.floats((1536,)), transB=True),
@@ -143,6 +180,12 @@ def _split(tensor: Tensor | Symbol, axis: int) -> tuple[int, int]:
     return math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis:])
 
 
+def _weights_stack(call: Stack) -> Term:
+    a, dy = (Matrices.of(call, k, _split(call.inputs[k], -1)) for k in (0, 1))
+    left, right = (dy, a) if call.attrs["transB"] else (a, dy)
+    return _scaled(stacked_product(left.transposed(), right), call.attrs["alpha"])
+
+
 @op(
     "GemmGradientB(A, dY) -> dB",
     shape=_weights_shape,
@@ -152,6 +195,7 @@ def _split(tensor: Tensor | Symbol, axis: int) -> tuple[int, int]:
         alike(call, "Gemm", I(1), GO(0), transB=not call.attrs["transB"]),
         alike(call, "Gemm", I(0), GO(0)),
     ],
+    batch=Batching(_weights_stack),
     gradient_of="Gemm",
 )
 def gemm_gradient_b(a: Array, dy: Array, *, alpha: float = 1.0, transB: bool = False) -> Array:

@@ -4,9 +4,28 @@ import functools
 import math
 from typing import NamedTuple
 
-from ops import GO, Array, Draw, DType, Expression, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    DType,
+    Expression,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
+from ops.library.linalg.stacking import Matrices, product_lanes, stacked_product
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 
@@ -68,6 +87,43 @@ def _gradient_of_db(call: Forward) -> Gradients:
     return [da, d_dy]
 
 
+def _stack(call: Stack) -> Term:
+    product = product_of(call.inputs[0].shape, call.inputs[1].shape)
+    return stacked_product(Matrices.of(call, 0, product.a), Matrices.of(call, 1, product.b))
+
+
+def _stack_of_da(call: Stack) -> Term:
+    product = product_of(call.attrs["shape"], call.inputs[1].shape)
+    dy, b = Matrices.of(call, 0, product.y), Matrices.of(call, 1, product.b)
+    if math.prod(product.a[:-2]) == math.prod(product.y[:-2]):
+        return stacked_product(dy, b.transposed())
+    rank = len(product.y)
+    return Node(call.op, dy.whole(call.count), b.padded(rank), shape=_padded(call.count, product.a, rank))
+
+
+def _stack_of_db(call: Stack) -> Term:
+    product = product_of(call.inputs[0].shape, call.attrs["shape"])
+    a, dy = Matrices.of(call, 0, product.a), Matrices.of(call, 1, product.y)
+    if math.prod(product.b[:-2]) == math.prod(product.y[:-2]):
+        return stacked_product(a.transposed(), dy)
+    rank = len(product.y)
+    return Node(call.op, a.padded(rank), dy.whole(call.count), shape=_padded(call.count, product.b, rank))
+
+
+def _padded(count: int, shape: Shape, rank: int) -> Shape:
+    return (count, *[1] * (rank - len(shape)), *shape)
+
+
+def _lanes_of_gradient(call: Site, operand: int) -> list[Lane]:
+    """Those of the product, in which dY stands where the operand did, and the operand is the result."""
+    shapes = [call.inputs[0].shape, call.inputs[1].shape]
+    dy, shapes[operand] = shapes[operand], call.attrs["shape"]
+    return [
+        Lane([outputs[0] if k == operand else inputs[k] for k in (0, 1)], [inputs[operand]])
+        for inputs, outputs in product_lanes(shapes[0], shapes[1], dy)
+    ]
+
+
 @op(
     "MatMul(A, B) -> Y",
     types={"T": FLOATS | WIDE_INTEGERS},
@@ -77,6 +133,9 @@ def _gradient_of_db(call: Forward) -> Gradients:
     work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
     scratch=product_scratch,
     gradient=_gradient,
+    batch=Batching(
+        _stack, lambda call: product_lanes(call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape)
+    ),
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1.0], [10.0]]),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((2, 256, 384)), draw.floats((384, 1536))),
@@ -106,6 +165,7 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
     scratch=product_scratch,
     gradient=_gradient_of_da,
+    batch=Batching(_stack_of_da, lambda call: _lanes_of_gradient(call, 0)),
     gradient_of="MatMul",
 )
 def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
@@ -124,6 +184,7 @@ def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
     work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
     scratch=product_scratch,
     gradient=_gradient_of_db,
+    batch=Batching(_stack_of_db, lambda call: _lanes_of_gradient(call, 1)),
     gradient_of="MatMul",
 )
 def matmul_gradient_b(a: Array, dy: Array, *, shape: Ints) -> Array:

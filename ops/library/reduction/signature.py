@@ -24,6 +24,7 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import Site, along
 from ops.core.declare import Kernel
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
@@ -67,6 +68,17 @@ def _chosen_axes(rank: int, axes: Array | None, noop_with_empty_axes: bool) -> A
 
 def _shape(data: Spec, axes: Array | None, *, keepdims: bool, noop_with_empty_axes: bool) -> Shape:
     return reduced_shape(data.shape, _chosen_axes(data.ndim, axes, noop_with_empty_axes), keepdims)
+
+
+def _acts_on(call: Site) -> Axes:
+    data, axes = call.inputs
+    return _chosen_axes(data.ndim, axes, call.attrs["noop_with_empty_axes"])
+
+
+# With no axis to reduce, an empty list must not come to mean the stack's.
+_BATCH = along(acts_on=_acts_on)._replace(
+    stack=lambda call: call.again({1: [axis + 1 for axis in _acts_on(call)]}, noop_with_empty_axes=True)
+)
 
 
 def _samples(domain: Interval, draw: Draw) -> Sample:
@@ -114,6 +126,7 @@ def reduction(
                 scratch * data.nbytes + 32 * Spec(data.dtype, _shape(data, axes, **attrs)).size
             ),
             gradient=gradient,
+            batch=_BATCH,
             example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], keepdims=False),
             samples=functools.partial(_samples, domain),
             large=lambda draw: Sample(draw.floats((1024, 1024), *domain), [1]),

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Tensor, op, require
+from ops.core.batching import Batching, Lane, Site
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES
 from ops.library.shape.reshaping import VIEW
@@ -34,10 +35,19 @@ def _transpose_samples(draw: Draw) -> Sample:
     return draw.choice(Sample(x), *[Sample(x, perm=draw.rng.permutation(x.ndim).tolist())] * 3)
 
 
+def _order(call: Site) -> list[int]:
+    rank, perm = call.inputs[0].ndim, call.attrs["perm"]
+    return [*reversed(range(rank))] if perm is None else [axis % rank for axis in perm]
+
+
 @op(
     "Transpose(data) -> transposed",
     shape=_transpose_shape,
     gradient=_transpose_gradient,
+    batch=Batching(
+        lambda call: call.again(perm=[0, *[axis + 1 for axis in _order(call)]]),
+        lambda call: [Lane([axis], [place]) for place, axis in enumerate(_order(call))],
+    ),
     example=[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]],
     samples=_transpose_samples,
     large=lambda draw: Sample(draw.floats((8, 128, 16, 64)), perm=[0, 2, 1, 3]),

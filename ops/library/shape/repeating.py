@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops.core.batching import Batching, Stack, broadcast_lanes
 from ops.core.spec import broadcast_shape
 from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
@@ -24,11 +25,17 @@ def _expand_samples(draw: Draw) -> Sample:
     return Sample(draw.floats(draw.broadcastable(shape)), np.array(draw.broadcastable(shape), np.int64))
 
 
+def _expand_stack(call: Stack) -> Node:
+    result = call.outputs[0]
+    return Node("Expand", call.aligned(0, result.ndim), (call.count, *result.shape))
+
+
 @op(
     "Expand(input, shape: int64) -> output",
     shape=_expand_shape,
     decides_shape=["shape"],
     gradient=GO(0),
+    batch=Batching(_expand_stack, lambda call: broadcast_lanes([call.inputs[0].shape], call.outputs[0].shape)),
     example=Sample([[1.0], [2.0]], [2, 3]),
     samples=_expand_samples,
     large=lambda draw: Sample(draw.floats((1, 128, 1024)), [8, 128, 1024]),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Sample, Shape, Tensor, op, pointwise, require
+from ops.core.batching import RESHAPING
 from ops.core.spec import checked_axes
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, listed, reshaped
 from opserve.dtypes import ALL
@@ -17,6 +18,7 @@ _IDENTITY: dict[str, Any] = {
     "view": True,
     "inplace": [(0, 0)],
     "gradient": GO(0),
+    "batch": RESHAPING,
     "example": [1.0, -2.0, 3.0],
     "samples": lambda draw: Sample(draw.floats(draw.shape())),
     "large": lambda draw: Sample(draw.floats(LARGE_TOKENS)),
@@ -79,6 +81,7 @@ def _reshape_samples(draw: Draw) -> Sample:
     shape=_reshape_shape,
     decides_shape=["shape"],
     gradient=_restore_shape,
+    batch=RESHAPING,
     example=Sample([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, -1]),
     samples=_reshape_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TOKENS), [8, 128, 16, -1]),
@@ -103,6 +106,7 @@ def _flatten_shape(x: Tensor, *, axis: int) -> Shape:
     "Flatten(input) -> output",
     shape=_flatten_shape,
     gradient=_restore_shape,
+    batch=RESHAPING,
     example=[[[1.0, 2.0], [3.0, 4.0]]],
     samples=lambda draw: Sample(x := draw.floats(draw.shape()), axis=draw.integer(-x.ndim, x.ndim)),
     large=lambda draw: Sample(draw.floats(LARGE_IMAGES)),
@@ -136,6 +140,7 @@ def _squeeze_samples(draw: Draw) -> Sample:
     shape=_squeeze_shape,
     decides_shape=["axes"],
     gradient=_restore_shape,
+    batch=RESHAPING,
     example=Sample([[[1.0], [2.0]]], [0]),
     samples=_squeeze_samples,
     large=lambda draw: Sample(draw.floats((1, *LARGE_TOKENS)), [0]),
@@ -166,6 +171,7 @@ def _unsqueeze_samples(draw: Draw) -> Sample:
     shape=_unsqueeze_shape,
     decides_shape=["axes"],
     gradient=_restore_shape,
+    batch=RESHAPING,
     example=Sample([1.0, 2.0], [0, -1]),
     samples=_unsqueeze_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TOKENS), [1]),

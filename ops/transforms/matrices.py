@@ -1,0 +1,146 @@
+"""Jacobians and Hessians: a derivative along one direction, batched over a basis."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ops.core.errors import LimitError, OpError
+from ops.core.spec import Shape, Spec
+from ops.transforms.batch import Batcher
+from ops.transforms.forward import pushed
+from ops.transforms.reverse import adjoints, pulled, summed_to
+from ops.transforms.rules import Rules
+from opserve.dtypes import MAX_RANK, DType, widened
+
+
+class Matrices:
+    """With `samples`, axis 0 holds that many independent ones. One direction then moves them all at once."""
+
+    def __init__(self, rules: Rules, batcher: Batcher, samples: int | None) -> None:
+        self._trace = rules.trace
+        self._rules = rules
+        self._batcher = batcher
+        self._lead: Shape = () if samples is None else (samples,)
+        self._samples = math.prod(self._lead)
+
+    def _shape(self, value: int) -> Shape:
+        """That of one sample."""
+        return self._trace.specs[value].shape[len(self._lead) :]
+
+    def _size(self, value: int) -> int:
+        return math.prod(self._shape(value))
+
+    def _spec(self, what: str, dtype: DType, *values: int) -> Spec:
+        shape = self._lead + tuple(size for value in values for size in self._shape(value))
+        if len(shape) > MAX_RANK:
+            raise LimitError("rank_limit", f"The {what} would be past the fixed limit of {MAX_RANK} on rank.")
+        if math.prod(filter(None, shape)) >= 2**56:
+            raise LimitError("memory_limit", f"The {what} would be past any memory limit (OPSERVE_MAX_MEMORY).")
+        return Spec(dtype, shape)
+
+    def _sweep(
+        self, value: int, along: Callable[[int], Sequence[int | None]], specs: Sequence[Spec], last: bool = False
+    ) -> list[int]:
+        """The matrices whose rows, or with `last` whose columns, `along` gives for each unit direction of `value`."""
+        trace, size = self._trace, self._size(value)
+        rows: dict[int, int] = {}
+        if size and self._samples:
+            spec, positions = trace.specs[value], self._positions(size)
+            index, indices = trace.placeholder(Spec(trace.specs[positions].dtype, ()), True), trace.marked(positions)
+            trace.chained.add(indices)
+            hot = trace.apply("Equal", trace.reshaped(positions, self._shape(value)), index)
+            found = along(trace.expanded(trace.cast(hot, widened(spec.dtype)), spec.shape))
+            for k, row in enumerate(found):
+                if row is not None and specs[k].size:
+                    rows[k] = trace.cast(self._by_sample(row), specs[k].dtype)
+            rows = dict(zip(rows, self._batcher.mapped({index: indices}, list(rows.values())), strict=True))
+        order = [1, 2, 0] if last else [1, 0, 2]
+        return [
+            trace.reshaped(trace.apply("Transpose", rows[k], perm=order), spec.shape)
+            if k in rows
+            else trace.filled(spec, 0)
+            for k, spec in enumerate(specs)
+        ]
+
+    def _by_sample(self, value: int) -> int:
+        return self._trace.reshaped(value, (self._samples, self._trace.specs[value].size // self._samples))
+
+    def _positions(self, size: int) -> int:
+        dtype = np.int32 if size < 2**31 else np.int64
+        return self._trace.apply("Range", *[self._trace.constant(np.array(bound, dtype)) for bound in (0, size, 1)])
+
+    def jacobians(self, output: int, wrt: Sequence[int]) -> list[int]:
+        """By the mode that has fewer directions to take, or by reverse mode where an op has no other."""
+        rules, specs = self._rules.hoisting(), self._trace.specs
+        shapes = {x: self._spec("Jacobian", specs[x].dtype, output, x) for x in wrt}
+
+        def columns(x: int) -> int:
+            return self._sweep(x, lambda dx: [pushed(rules, {x: dx}, [output]).get(output)], [shapes[x]], True)[0]
+
+        if sum(map(self._size, shapes)) < self._size(output):
+            try:
+                made = {x: columns(x) for x in shapes}
+                return [made[x] for x in wrt]
+            except OpError as error:
+                if error.code != "no_gradient":
+                    raise
+        return self._sweep(
+            output, lambda dy: [*map(adjoints(rules, [(output, dy)], wrt).get, wrt)], [shapes[x] for x in wrt]
+        )
+
+    def hessians(self, wrt: Sequence[int], found: Mapping[int, int]) -> list[int]:
+        """The block of every pair, row by row, given the `adjoints`. This is forward mode over reverse mode."""
+        rules, specs = self._rules.hoisting(), self._trace.specs
+
+        def row(a: int) -> list[int]:
+            def along(da: int) -> list[int | None]:
+                moved = pushed(rules, {a: da}, [found[b] for b in wrt if b in found])
+                return [moved.get(found[b]) if b in found else None for b in wrt]
+
+            dtypes = [specs[a].dtype if specs[a].dtype == specs[b].dtype else _common(specs[a], specs[b]) for b in wrt]
+            return self._sweep(a, along, [self._spec("Hessian", t, a, b) for t, b in zip(dtypes, wrt, strict=True)])
+
+        return [block for a in wrt for block in row(a)]
+
+    def diagonal(self, x: int, outputs: Sequence[int], found: Mapping[int, int], strides: Mapping[int, int]) -> int:
+        """The Hessian's diagonal, widened. `found` holds the `adjoints`, and `strides` places any samples.
+
+        The curvature along a direction is the sum of each step's own, weighted by the gradient that arrives at it.
+        That gradient is the same for every direction, so a direction costs one tangent forward and nothing backward.
+        """
+        trace = self._trace
+        bends: list[tuple[int, int]] = []
+        for link in self._rules.path([x], outputs):
+            arriving = [trace.stopped(found[y]) if y in found else None for y in link.step.outputs]
+            if any(gradient is not None for gradient in arriving):
+                bends += [(link.varying[k], part) for k, part in pulled(self._rules, link, arriving).items()]
+
+        def along(dx: int) -> list[int | None]:
+            moved = pushed(self._rules.hoisting(), {x: dx}, [value for pair in bends for value in pair])
+            total = None
+            for value, part in bends:
+                if value in moved and part in moved and (spec := trace.specs[value]).size:
+                    term = trace.apply("Mul", moved[value], summed_to(trace, moved[part], spec))
+                    term = trace.cast(self._sum(term, strides.get(value, spec.size)), trace.specs[dx].dtype)
+                    total = term if total is None else trace.apply("Add", total, term)
+            return [total]
+
+        return self._sweep(x, along, [self._spec("Hessian", widened(trace.specs[x].dtype), x)])[0]
+
+    def trace_of(self, diagonal: int) -> int:
+        trace, spec = self._trace, self._trace.specs[diagonal]
+        if not spec.size:
+            return trace.filled(Spec(spec.dtype, self._lead), 0)
+        return trace.reshaped(self._sum(diagonal, self._size(diagonal)), self._lead)
+
+    def _sum(self, value: int, stride: int) -> int:
+        """Each sample's total."""
+        trace, count = self._trace, self._samples
+        runs = trace.specs[value].size // (count * stride)
+        shape, axes = ((count, stride), [1]) if runs == 1 else ((runs, count, stride), [0, 2])
+        return trace.apply("ReduceSum", trace.reshaped(value, shape), trace.constant(np.array(axes)), keepdims=False)
+
+
+def _common(a: Spec, b: Spec) -> DType:
+    return np.result_type(widened(a.dtype), widened(b.dtype))
