@@ -170,7 +170,7 @@ REFUSALS = [
     ("ops/CosGradient", {"inputs": {"X": [1], "dY": [1, 2]}}, 422, "shape_mismatch", ["inputs", "dY"], "[2]"),
     ("ops/LeakyRelu", {"inputs": [1], "attrs": {"alpah": 1}}, 422, "unknown_attribute", ["attrs", "alpah"], "'alpha'"),
     ("ops/LeakyRelu", {"inputs": [1], "attrs": {"alpha": "1"}}, 422, "invalid_attribute", ["attrs", "alpha"], "number"),
-    ("ops/CosGradient/gradient", {"inputs": [[1], [1]]}, 422, "no_gradient", None, "CosGradient"),
+    ("ops/CosGradient/gradient", {"inputs": [[1], [1]]}, 422, "no_gradient", ["inputs"], "CosGradient"),
     ("ops/Gather/gradient", {"inputs": [[1], [0]], "wrt": ["indices"]}, 422, "no_gradient", ["wrt", 0], "indices"),
     ("ops/Cos/gradient", {"inputs": [[1, 2]], "output_grads": [1]}, 422, "shape_mismatch", ["output_grads", 0], "[2]"),
     (

@@ -152,10 +152,10 @@ def calls_made(job):
     return called
 
 
-def test_a_jacobian_runs_the_forward_pass_once():
+def test_a_jacobian_finds_each_value_and_each_slope_once():
     function = Function(graph("x", [("Sinh", "x", "h"), ("Cos", "h", "y")], "y"))
     called = calls_made(lambda: function.gradient([X], jacobian=True))
-    assert [called.count(find(op).kernel.__code__) for op in ("Sinh", "Cos", "CosGradient")] == [1, 1, 3]
+    assert [called.count(find(op).kernel.__code__) for op in ("Sinh", "Cos", "CosGradient")] == [1, 1, 1]
 
 
 def test_a_jacobian_counts_against_the_limits():
