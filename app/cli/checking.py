@@ -4,7 +4,8 @@ from app.cli.failure import CommandError, printable
 from app.cli.terminal import print_json, print_table, with_progress
 from ops.core.sample import Draw
 from ops.core.schema import Op
-from ops.testing.checks import CHECKS, CheckError
+from ops.testing.checks import CHECKS
+from ops.testing.expecting import CheckError
 
 
 def check_ops(ops: list[Op], seed: int, as_json: bool) -> None:

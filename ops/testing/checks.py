@@ -2,9 +2,7 @@
 
 import itertools
 import tracemalloc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,59 +13,20 @@ from ops.core.spec import spec_of
 from ops.inprocess import Function
 from ops.runtime.blocks import BLOCK
 from ops.runtime.budget import Budget
+from ops.testing.batching import check_batch, check_lanes
+from ops.testing.derivatives import check_gradient, check_hessian, check_stacked, check_tangents, compare_gradients
+from ops.testing.expecting import ROUNDS, calling, differentiable, expect, expect_close, samples
 from ops.testing.sampling import emptied, example_of, function_of, large_of, retyped, sample_of
 from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Array, DType, cast
-
-ROUNDS = 20
-
-
-class CheckError(Exception):
-    """An op does not do what its declaration says."""
-
-
-@contextmanager
-def _calling(op: Op, sample: Sample) -> Iterator[None]:
-    try:
-        yield
-    except (OpError, CheckError) as error:
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        raise CheckError(f"{op.name}{sample}: {error}{cause}") from error
-
-
-def _expect(condition: object, failure: str) -> None:
-    if not condition:
-        raise CheckError(failure)
-
-
-def _expect_close(actual: Array, expected: Array, tolerance: float, what: str) -> None:
-    actual, expected = actual.astype(FLOAT64), expected.astype(FLOAT64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    _expect(np.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True), what)
-
-
-def _differentiable(op: Op, sample: Sample) -> list[int]:
-    """The positions of the inputs that have a gradient in this call."""
-    if not any(spec.dtype in FLOATS for spec in function_of(op, sample).plan(sample.inputs).results):
-        return []
-    ports = named_ports(op.inputs, len(sample.inputs))
-    return [
-        index
-        for index, x in enumerate(sample.inputs)
-        if x is not None and x.dtype in FLOATS and op.differentiable(ports[index][1])
-    ]
 
 
 def _results(op: Op, sample: Sample) -> list[Array]:
     """The outputs and any gradients."""
     function = function_of(op, sample)
-    if not _differentiable(op, sample):
+    if not differentiable(op, sample):
         return list(function.run(sample.inputs).values())
     result = function.gradient(sample.inputs)
     return [*result.outputs.values(), *result.gradients.values()]
-
-
-def _samples(op: Op, draw: Draw, rounds: int = ROUNDS) -> Iterator[Sample]:
-    return (sample_of(op, draw) for _ in range(rounds))
 
 
 def _dtypes(op: Op) -> list[DType]:
@@ -77,8 +36,8 @@ def _dtypes(op: Op) -> list[DType]:
 def check_example(op: Op, draw: Draw) -> None:
     """The example runs."""
     example = example_of(op)
-    with _calling(op, example):
-        _expect(_results(op, example), "it gives no output.")
+    with calling(op, example):
+        expect(_results(op, example), "it gives no output.")
 
 
 def check_plan(op: Op, draw: Draw) -> None:
@@ -92,17 +51,17 @@ def check_plan(op: Op, draw: Draw) -> None:
             x if x is None or port.decides_shape else spec_of(x)
             for (_, port), x in zip(ports, sample.inputs, strict=True)
         ]
-        with _calling(op, sample):
+        with calling(op, sample):
             try:
-                planned = function_of(op, sample).plan(specs, differentiate=bool(_differentiable(op, sample))).results
+                planned = function_of(op, sample).plan(specs, differentiate=bool(differentiable(op, sample))).results
                 results = _results(op, sample)
             except OpError as error:
                 # Rounding a sample of floats to another dtype can make it invalid, as a divisor of 0.
                 if dtype == FLOAT64 or isinstance(error, KernelError):
                     raise
                 continue
-            _expect(planned == tuple(map(spec_of, results)), "the plan differs from the result.")
-            _expect(before == [None if x is None else x.tobytes() for x in sample.inputs], "it changed an input.")
+            expect(planned == tuple(map(spec_of, results)), "the plan differs from the result.")
+            expect(before == [None if x is None else x.tobytes() for x in sample.inputs], "it changed an input.")
 
 
 def check_precision(op: Op, draw: Draw) -> None:
@@ -114,12 +73,12 @@ def check_precision(op: Op, draw: Draw) -> None:
             x is not None and x.dtype == dtype and not ports[k][1].decides_shape for k, x in enumerate(narrow.inputs)
         ):
             continue
-        with _calling(op, narrow):
+        with calling(op, narrow):
             wide = function_of(op, narrow).run(retyped(op, narrow, FLOAT64).inputs)
             for name, result in function_of(op, narrow).run(narrow.inputs).items():
                 with np.errstate(all="ignore"):
                     expected = cast(wide[name], result.dtype)
-                _expect_close(result, expected, 1e-4 if dtype == FLOAT32 else 1e-2, f"{name} differs from float64.")
+                expect_close(result, expected, 1e-4 if dtype == FLOAT32 else 1e-2, f"{name} differs from float64.")
 
 
 def _strided(array: Array | None, draw: Draw) -> Array | None:
@@ -137,11 +96,11 @@ def _strided(array: Array | None, draw: Draw) -> Array | None:
 
 def check_layout(op: Op, draw: Draw) -> None:
     """Inputs that are not contiguous give the same result."""
-    for sample in _samples(op, draw):
+    for sample in samples(op, draw):
         strided = sample.with_inputs([_strided(x, draw) for x in sample.inputs])
-        with _calling(op, sample):
+        with calling(op, sample):
             for actual, expected in zip(_results(op, strided), _results(op, sample), strict=True):
-                _expect(np.allclose(actual, expected, 1e-6, 1e-9, equal_nan=True), "strided inputs change the result.")
+                expect(np.allclose(actual, expected, 1e-6, 1e-9, equal_nan=True), "strided inputs change the result.")
 
 
 def check_inplace(op: Op, draw: Draw) -> None:
@@ -151,71 +110,28 @@ def check_inplace(op: Op, draw: Draw) -> None:
         # Only arrays longer than a block are overwritten.
         inputs = [x if x is None or x.ndim == 0 else np.resize(x, 2 * BLOCK + 7) for x in example.inputs]
         function = function_of(op, example)
-        with _calling(op, example):
+        with calling(op, example):
             (expected,) = function.run(inputs).values()
             for index, x in enumerate(inputs):
                 if x is not None and index != position:
                     x.flags.writeable = False
             (actual,) = function.run(inputs, overwrite=True).values()
-            _expect(actual.tobytes() == expected.tobytes(), f"overwriting input {position} changes the result.")
-
-
-def check_gradient(op: Op, draw: Draw) -> None:
-    """The gradient, for random upstream gradients, agrees with central differences in float64."""
-    for sample in _samples(op, draw):
-        with _calling(op, sample):
-            _expect_slopes(op, sample, draw)
+            expect(actual.tobytes() == expected.tobytes(), f"overwriting input {position} changes the result.")
 
 
 def check_empty(op: Op, draw: Draw) -> None:
     """A call with an empty axis is refused in our words, or it runs in every dtype and has the right gradient."""
     dtypes = itertools.cycle(_dtypes(op))
-    for sample in (empty for valid in _samples(op, draw, 3 if op.elementwise else ROUNDS) for empty in emptied(valid)):
-        with _calling(op, sample):
+    for sample in (empty for valid in samples(op, draw, 3 if op.elementwise else ROUNDS) for empty in emptied(valid)):
+        with calling(op, sample):
             try:
                 function_of(op, sample).run(sample.inputs)
             except KernelError:
                 raise
             except OpError:
                 continue
-            _expect_slopes(op, sample, draw)
+            compare_gradients(op, sample, draw)
         _expect_no_failure(op, retyped(op, sample, next(dtypes)))
-
-
-def _expect_slopes(op: Op, sample: Sample, draw: Draw) -> None:
-    if not (positions := _differentiable(op, sample)):
-        return
-    function = function_of(op, sample)
-    outputs = function.run(sample.inputs)
-    # Differences of a narrower output are too coarse to judge by.
-    seeds = {name: draw.floats(y.shape) for name, y in outputs.items() if y.dtype == FLOAT64}
-    if not seeds:
-        return
-    gradients = function.gradient(sample.inputs, seeds, positions).gradients
-    for position, (name, gradient) in zip(positions, gradients.items(), strict=True):
-        _expect(spec_of(gradient) == spec_of(sample.inputs[position]), f"the gradient of {name} has another type.")
-        direction = draw.floats(gradient.shape, -1, 1)
-        claimed = float(np.sum(gradient * direction))
-        size = float(np.sum(np.abs(gradient * direction)))
-        # A kink between the two points spoils one step length, but hardly both.
-        slopes = [_slope(function, sample.inputs, position, direction, seeds, step) for step in (1e-5, 1e-7)]
-        if np.isnan(slopes).all() and any(x is not None and x.size == 0 for x in sample.inputs):
-            continue  # The mean or maximum of nothing is not finite, so it has no differences.
-        _expect(
-            any(abs(slope - claimed) <= 1e-6 * (size + 1) or np.isnan([slope, claimed]).all() for slope in slopes),
-            f"the gradient of {name} gives a slope of {claimed:.9g}, but differences give {slopes[0]:.9g}.",
-        )
-
-
-@np.errstate(all="ignore")
-def _slope(
-    function: Function, inputs: Sequence[Any], position: int, direction: Array, seeds: dict[str, Array], step: float
-) -> float:
-    ahead, behind = (
-        function.run([np.asarray(x + shift * direction) if k == position else x for k, x in enumerate(inputs)])
-        for shift in (step, -step)
-    )
-    return sum(float(np.sum((ahead[name] - behind[name]) * seed)) for name, seed in seeds.items()) / (2 * step)
 
 
 def spoiled(op: Op, sample: Sample, draw: Draw) -> Sample:
@@ -248,16 +164,16 @@ def spoiled(op: Op, sample: Sample, draw: Draw) -> Sample:
 
 def check_bad_calls(op: Op, draw: Draw) -> None:
     """A spoiled call runs or is refused in our words. It never fails inside NumPy."""
-    for valid in _samples(op, draw, 4 * ROUNDS) if op.inputs or op.attrs else ():
+    for valid in samples(op, draw, 4 * ROUNDS) if op.inputs or op.attrs else ():
         _expect_no_failure(op, spoiled(op, valid, draw))
 
 
 def _expect_no_failure(op: Op, sample: Sample) -> None:
-    with _calling(op, sample):
+    with calling(op, sample):
         try:
             function = Function(function_of(op, sample).graph, Budget(max_memory=1 << 26, max_work=10**9))
             function.run(sample.inputs)
-            if _differentiable(op, sample):
+            if differentiable(op, sample):
                 function.gradient(sample.inputs)
         except KernelError:
             raise
@@ -269,9 +185,9 @@ def check_memory(op: Op, draw: Draw) -> None:
     """A large call and its gradient stay within the memory that their plans claim."""
     if (sample := large_of(op, draw)) is None:
         return
-    with _calling(op, sample):
+    with calling(op, sample):
         function = function_of(op, sample)
-        for differentiate in {False, bool(_differentiable(op, sample))}:
+        for differentiate in {False, bool(differentiable(op, sample))}:
             plan = function.plan(sample.inputs, differentiate)
             tracemalloc.start()
             try:
@@ -279,7 +195,7 @@ def check_memory(op: Op, draw: Draw) -> None:
                 _, peak = tracemalloc.get_traced_memory()
             finally:
                 tracemalloc.stop()
-            _expect(peak <= plan.memory + (1 << 20), f"it took {peak:,} bytes, but its plan claims {plan.memory:,}.")
+            expect(peak <= plan.memory + (1 << 20), f"it took {peak:,} bytes, but its plan claims {plan.memory:,}.")
 
 
 CHECKS: dict[str, Callable[[Op, Draw], None]] = {
@@ -289,6 +205,11 @@ CHECKS: dict[str, Callable[[Op, Draw], None]] = {
     "layout": check_layout,
     "inplace": check_inplace,
     "gradient": check_gradient,
+    "tangents": check_tangents,
+    "hessian": check_hessian,
+    "stacked": check_stacked,
+    "batch": check_batch,
+    "lanes": check_lanes,
     "empty": check_empty,
     "bad_calls": check_bad_calls,
     "memory": check_memory,
