@@ -15,7 +15,7 @@ from ops.graph.plan import make_plan
 from ops.graph.program import Optimisations
 from ops.graph.trace import Trace
 from ops.graph.wanted import Wanted
-from ops.inprocess import Function, bind
+from ops.inprocess import Function
 from ops.runtime.budget import Budget
 from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, UNSIGNED, Array, DType, cast
 
@@ -23,7 +23,7 @@ LARGE_SHAPE = (1024, 1024)
 
 
 def function_of(op: Op, sample: Sample) -> Function:
-    return bind(op.name, sample.inputs, sample.attrs, sample.output_count)
+    return Function(graph_of_op(op, [x is not None for x in sample.inputs], sample.attrs, sample.output_count))
 
 
 def example_of(op: Op) -> Sample:

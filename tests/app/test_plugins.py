@@ -105,7 +105,7 @@ def test_check_catches_a_wrong_gradient(tmp_path):
     (tmp_path / "wrong.py").write_text(wrong)
     finished = opserve("check", SNAKE, "--plugin", tmp_path / "wrong.py", "--json")
     failures = {op["name"]: list(op["failures"]) for op in json.loads(finished.stdout)["ops"]}
-    assert failures == {"Snake": [], "SnakeGradient": [], "Wrong": ["gradient"], "WrongGradient": []}
+    assert failures == {"Snake": [], "SnakeGradient": [], "Wrong": ["gradient", "tangents"], "WrongGradient": []}
     assert finished.returncode == 1
 
 
