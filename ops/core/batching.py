@@ -8,6 +8,7 @@ import numpy as np
 
 from ops.core.gradient import Expression, I, Node, Term, reshaped
 from ops.core.spec import Spec
+from opserve.dtypes import Array
 
 if TYPE_CHECKING:
     from ops.core.schema import Op
@@ -22,6 +23,8 @@ class Site:
     """A Spec for each input; the array itself where it decides a shape; None where it is left out."""
     outputs: Sequence[Spec]
     attrs: Mapping[str, Any]
+    data: Callable[[int], Array] = dataclasses.field(kw_only=True)
+    """Computes an input, for the lanes of an op that takes its axis as a tensor."""
 
     def positions(self, names: Sequence[str]) -> list[int]:
         """Where the given inputs of these ports are. With no names, those of the first port."""
@@ -52,7 +55,7 @@ class Stack(Site):
             return I(position)
         return reshaped(I(position), (self.count, *[1] * (rank - len(shape)), *shape))
 
-    def again(self, inputs: Mapping[int, Expression] | None = None, /, **attrs: Any) -> list[Expression]:
+    def again(self, inputs: Mapping[int, Expression] | None = None, /, **attrs: Any) -> list[Term]:
         """The outputs of the same call with some inputs, by position, and some attributes changed."""
         arguments = [(inputs or {}).get(k, I(k)) for k in range(len(self.inputs))]
         node = Node(self.op, *arguments)
@@ -71,7 +74,7 @@ class Lane(NamedTuple):
 
 
 class Batching(NamedTuple):
-    stack: Callable[[Stack], Term | list[Expression] | None] | None = None
+    stack: Callable[[Stack], Term | list[Term] | None] | None = None
     """Every call's outputs, which are then reshaped to [count, …]. Where it gives None, the calls run one by one."""
     lanes: Callable[[Site], Iterable[Lane]] | None = None
     """The proof that samples are independent rests on these."""
@@ -80,6 +83,11 @@ class Batching(NamedTuple):
 
 
 RESHAPING = Batching(lambda stack: I(0) if stack.only([0]) else None, keeps_order=True)
+
+
+def past_the_stack(axes: Iterable[int]) -> list[int]:
+    """The same axes of a tensor that has gained a first one."""
+    return [int(axis) + int(axis >= 0) for axis in axes]
 
 
 def along(
@@ -104,7 +112,7 @@ def along(
     def acted(site: Site) -> list[int]:
         return [int(axis) for axis in (acts_on(site) if acts_on else np.ravel(named(site)) if axes else ())]
 
-    def stack(stack: Stack) -> list[Expression] | None:
+    def stack(stack: Stack) -> list[Term] | None:
         if not stack.only(positions := stack.positions(ports)):
             return None
         inputs: dict[int, Expression] = {k: stack.whole(k) for k in positions}
@@ -113,9 +121,9 @@ def along(
             if isinstance(given := named(stack), int):
                 attrs[axes] = given + (given >= 0)
             elif axes in stack.attrs:
-                attrs[axes] = [axis + (axis >= 0) for axis in acted(stack)]
+                attrs[axes] = past_the_stack(acted(stack))
             else:
-                inputs[stack.op.input_position(axes) or 0] = [axis + (axis >= 0) for axis in acted(stack)]
+                inputs[stack.op.input_position(axes) or 0] = past_the_stack(acted(stack))
         return stack.again(inputs, **attrs)
 
     def lanes(site: Site) -> Iterable[Lane]:
@@ -140,7 +148,7 @@ def folding(*ports: str, shape: str | None = None) -> Batching:
     def joined(count: int, sizes: Sequence[int]) -> tuple[int, ...]:
         return (count * sizes[0], *sizes[1:])
 
-    def stack(stack: Stack) -> list[Expression] | None:
+    def stack(stack: Stack) -> list[Term] | None:
         if not stack.only(positions := stack.positions(ports)):
             return None
         inputs = {k: reshaped(stack.whole(k), joined(stack.count, stack.inputs[k].shape)) for k in positions}
@@ -153,7 +161,7 @@ def folding(*ports: str, shape: str | None = None) -> Batching:
     return Batching(stack, lanes)
 
 
-def _elementwise_stack(stack: Stack) -> list[Expression]:
+def _elementwise_stack(stack: Stack) -> list[Term]:
     rank, given = stack.outputs[0].ndim, [k for k, x in enumerate(stack.inputs) if x is not None]
     return stack.again({k: stack.aligned(k, rank) if stack.op.broadcast else stack.whole(k) for k in given})
 

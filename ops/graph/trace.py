@@ -311,6 +311,11 @@ class Trace:
                 between.append(step)
         return between
 
+    def input_of(self, step: Step, position: int) -> Array:
+        value = step.inputs[position]
+        assert value is not None
+        return self.value(value)
+
     def value(self, wanted: int) -> Array:
         """Compute a value now, one step at a time, each claimed from the budget before it runs."""
         for step in self.steps_behind([wanted], self.known) if wanted not in self.known else ():

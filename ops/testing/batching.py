@@ -97,7 +97,9 @@ def check_lanes(op: Op, draw: Draw) -> None:
             free = _free(op, sample)
             inputs = [spec_of(x) if k in free else x for k, x in enumerate(sample.inputs)]
             call = Call(op, inputs, op.read_attrs(sample.attrs), sample.output_count)
-            for lane in op.batching.lanes(Site(op, call.inputs, call.outputs, call.attrs)):
+            for lane in op.batching.lanes(
+                Site(op, call.inputs, call.outputs, call.attrs, data=sample.inputs.__getitem__)
+            ):
                 _expect_apart(op, sample, lane, before, draw)
 
 

@@ -1,5 +1,6 @@
 """Batching: the steps for one value of some inputs, turned into the steps for a stack of them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from ops.core.batching import Stack
@@ -102,8 +103,9 @@ class Batcher:
         trace, call = self.trace, step.call
         if (rule := call.op.batching.stack) is None:
             return None
+        stacked, data = [x in found for x in step.inputs], functools.partial(trace.input_of, step)
         try:
-            made = rule(Stack(call.op, call.inputs, call.outputs, call.attrs, count, [x in found for x in step.inputs]))
+            made = rule(Stack(call.op, call.inputs, call.outputs, call.attrs, count, stacked, data=data))
         except FAILURES as error:
             raise step.origin.blame(call.op.explain(error))  # noqa: B904
         if made is None:

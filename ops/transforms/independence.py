@@ -4,6 +4,7 @@ A value's samples are placed by a stride. Its element at flat index i belongs to
 reshape changes. Each other step must carry them along one of its op's lanes.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -85,7 +86,8 @@ def _through(
             (stride, *others) = set(strides.values())
             return [_Broken(step, _MIXES) if others else stride] * each
         try:
-            lanes = list(batching.lanes(Site(call.op, call.inputs, call.outputs, call.attrs)))
+            site = Site(call.op, call.inputs, call.outputs, call.attrs, data=functools.partial(trace.input_of, step))
+            lanes = list(batching.lanes(site))
         except FAILURES as error:
             raise step.origin.blame(call.op.explain(error))  # noqa: B904
         for lane in lanes:

@@ -2,7 +2,7 @@
 
 import math
 
-from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, op, require
+from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, Term, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.spec import broadcast_shape, require_broadcasts_to
 from ops.runtime.summation import sum_to_shape
@@ -28,7 +28,7 @@ def _shape(dy: Spec, *, shape: Ints) -> Shape:
     return shape
 
 
-def _stack(call: Stack) -> list[Expression]:
+def _stack(call: Stack) -> list[Term]:
     shape = call.attrs["shape"]
     return call.again(shape=(call.count, *[1] * (call.inputs[0].ndim - len(shape)), *shape))
 

@@ -28,6 +28,7 @@ from ops import (
 from ops.core.spec import require_shape
 from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution
+from ops.library.convolution.stacking import Side, convolution_batching
 from ops.library.convolution.window import (
     WINDOW_DOC,
     AutoPad,
@@ -62,13 +63,14 @@ def _convolution(x: Shape, w: Shape, *, group: int, kernel_shape: Ints | None = 
     return Convolution(x, w, axes, group)
 
 
-def _declared(check: Callable[..., Convolution], result: str) -> dict[str, Any]:
-    """The rules of an op that `check` reads as a convolution, and whose output is the side named `result`."""
+def _declared(check: Callable[..., Convolution], first: Side, second: Side, result: Side) -> dict[str, Any]:
+    """The rules of an op that `check` reads as a convolution, with these sides as its inputs and its output."""
     return {
         "shape": lambda *inputs, **attrs: getattr(check(*inputs, **attrs), result),
         "flops": lambda *inputs, **attrs: check(*inputs, **attrs).flops,
         "work": lambda *inputs, **attrs: check(*inputs, **attrs).work,
         "scratch": lambda *inputs, **attrs: check(*inputs, **attrs).scratch(inputs[0].dtype.itemsize),
+        "batch": convolution_batching(first, second, result),
     }
 
 
@@ -120,7 +122,7 @@ def _samples(draw: Draw, transposed: bool = False) -> Sample:
 @op(
     "Conv(X, W, B?) -> Y",
     doc=f"Slides each filter over X and sums the products, without flipping the filter.\n{_DOC}",
-    **_declared(_check_conv, "features"),
+    **_declared(_check_conv, "image", "filters", "features"),
     onnx=True,
     params=["W", "B"],
     gradient=_conv_gradients,
@@ -161,7 +163,7 @@ def _input_gradient_gradients(call: Forward) -> Gradients:
 @op(
     "ConvInputGradient(dY, W) -> dX",
     doc=f"The gradient of Conv with respect to X: the transposed convolution of dY.\n{_DOC}{_SIGNED_PADS_DOC}",
-    **_declared(_check_input_gradient, "image"),
+    **_declared(_check_input_gradient, "features", "filters", "image"),
     params=["W"],
     gradient=_input_gradient_gradients,
     gradient_of="Conv",
@@ -199,7 +201,7 @@ def _weight_gradient_gradients(call: Forward) -> Gradients:
     "ConvWeightGradient(X, dY) -> dW",
     doc=f"The gradient of Conv with respect to W. With X and dY swapped, that of ConvTranspose.\n{_DOC}"
     f"dW: The gradient with respect to W.\n{_SIGNED_PADS_DOC}",
-    **_declared(_check_weight_gradient, "filters"),
+    **_declared(_check_weight_gradient, "image", "features", "filters"),
     gradient=_weight_gradient_gradients,
     gradient_of="Conv",
 )
@@ -268,7 +270,7 @@ def _transpose_gradients(call: Forward) -> Gradients:
     "pads: The cells cut from the start of each spatial axis of the output, then from the end of each.\n"
     "output_padding: The cells added to the end of each spatial axis of the output.\n"
     "output_shape: The output's spatial sizes, which then decide the pads.",
-    **_declared(_check_transpose, "image"),
+    **_declared(_check_transpose, "features", "filters", "image"),
     onnx=True,
     params=["W", "B"],
     gradient=_transpose_gradients,
@@ -309,7 +311,7 @@ def _cropped_gradients(call: Forward) -> Gradients:
 @op(
     "ConvTransposeInputGradient(dY, W) -> dX",
     doc=f"The gradient of ConvTranspose with respect to X: the convolution of dY.\n{_TRANSPOSE_DOC}{_SIGNED_PADS_DOC}",
-    **_declared(_check_cropped, "features"),
+    **_declared(_check_cropped, "image", "filters", "features"),
     params=["W"],
     gradient=_cropped_gradients,
     gradient_of="ConvTranspose",

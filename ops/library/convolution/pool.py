@@ -25,9 +25,11 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import Site, Stack, folding
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
-from ops.library.adjoints import adjoint, alike
+from ops.library.adjoints import adjoint, alike, times_slopes
 from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
@@ -40,7 +42,6 @@ from ops.library.convolution.window import (
     spatial_sizes,
     window_counts,
 )
-from ops.library.shape.arguments import reshaped
 from ops.runtime.parallel import for_each, threads_for
 from ops.runtime.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
@@ -112,6 +113,12 @@ def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -
     return result
 
 
+def _max_stack(call: Stack) -> list[Term] | None:
+    """Indices count from the start of X, so they cannot share one with the rest of a stack."""
+    x = call.inputs[0].shape
+    return call.again({0: reshaped(I(0), (call.count * x[0], *x[1:]))}) if len(call.outputs) == 1 else None
+
+
 @op(
     "MaxPool(X) -> Y, Indices?: int64",
     doc=f"The largest element of each window. NaN passes through, and the first maximum gets the gradient.\n{_DOC}"
@@ -122,6 +129,7 @@ def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -
     **_costs(separable=False),
     onnx=True,
     gradient=Node("MaxPoolGradient", I(0), O(0), GO(0)),
+    batch=folding()._replace(stack=_max_stack),
     example=Sample(_IMAGE, kernel_shape=[2, 2], strides=[2, 2]),
     samples=lambda draw: _samples(draw, "storage_order", draw.integer(1, 2)),
     large=_large,
@@ -153,12 +161,25 @@ def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:
     return x.shape
 
 
+def _places_of_maxima(call: Forward | Site) -> tuple[Term, Term]:
+    """Where each window's maximum lies in the flattened X, and whether it has one."""
+    places = alike(call, "MaxPool", I(0), num_outputs=2).output(1)
+    return places, places >= 0
+
+
 def _at_maxima(call: Forward) -> Gradients:
     if not call.inputs[0].size:
         return []
-    places = alike(call, "MaxPool", I(0), num_outputs=2).output(1)
-    picked = Node("Gather", Node("Reshape", GO(0), [-1]), places)
-    return [None, None, Node("WhereGradient", Node("GreaterOrEqual", places, 0), picked)]
+    places, found = _places_of_maxima(call)
+    return [None, None, Node("WhereGradient", found, Node("Gather", Node("Reshape", GO(0), [-1]), places))]
+
+
+def _max_gradient_stack(call: Stack) -> Term | None:
+    if not call.only([2]):
+        return None
+    places, found = _places_of_maxima(call)
+    shape = (call.count, call.inputs[0].size)
+    return Node("GatherGradient", Node("WhereGradient", found, I(2)), places, shape=shape, axis=1)
 
 
 @op(
@@ -167,6 +188,7 @@ def _at_maxima(call: Forward) -> Gradients:
     shape=_max_gradient_shape,
     **_costs(separable=False),
     gradient=_at_maxima,
+    batch=folding("X", "Y", "dY")._replace(stack=_max_gradient_stack),
     gradient_of="MaxPool",
 )
 def max_pool_gradient(
@@ -205,6 +227,7 @@ def max_pool_gradient(
     **_costs(separable=True),
     onnx=True,
     gradient=lambda forward: Node("AveragePoolInputGradient", GO(0), input_shape=forward.inputs[0].shape),
+    batch=folding(),
     example=Sample(_IMAGE, kernel_shape=[2, 2], strides=[2, 2]),
     samples=lambda draw: _samples(draw, "count_include_pad"),
     large=_large,
@@ -237,6 +260,7 @@ def _average_gradient_shape(dy: Spec, **attrs: Any) -> Shape:
     shape=_average_gradient_shape,
     **_costs(separable=True),
     gradient=adjoint("AveragePool"),
+    batch=folding(shape="input_shape"),
     gradient_of="AveragePool",
 )
 def average_pool_input_gradient(
@@ -265,6 +289,7 @@ def _global_shape(shape: Shape, at: str = "X") -> Shape:
 _GLOBAL: dict[str, Any] = {
     "shape": lambda x: _global_shape(x.shape),
     "onnx": True,
+    "batch": folding(),
     "example": _IMAGE,
     "samples": lambda draw: Sample(draw.floats((draw.size(), draw.size(), *draw.shape(0, 3, smallest=1)))),
     "large": lambda draw: Sample(draw.floats((8, 512, 14, 14))),
@@ -321,6 +346,7 @@ def _at_global_maxima(call: Forward) -> Gradients:
     "GlobalMaxPoolGradient(X, dY) -> dX",
     shape=_global_max_gradient_shape,
     gradient=_at_global_maxima,
+    batch=times_slopes(lambda call: call.inputs[1].shape, folding("X", "dY")),
     gradient_of="GlobalMaxPool",
 )
 def global_max_pool_gradient(x: Array, dy: Array) -> Array:

@@ -6,7 +6,23 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along
@@ -121,10 +137,24 @@ def _scratch(x: Spec, *others: Any, **attrs: Any) -> int:
     return 80 * weights + 3 * itemsize * max(math.prod(before), math.prod(after))
 
 
+def _changing(call: Site) -> list[int]:
+    attrs, (x, roi, scales, sizes) = call.attrs, call.inputs
+    method, policy = Method(*(attrs[name] for name in Method._fields)), attrs["keep_aspect_ratio_policy"]
+    stretches = _stretches(attrs.get("input_shape", x.shape), roi, scales, sizes, attrs["axes"], policy, method)
+    return [stretch.axis for stretch in stretches]
+
+
+def _stack(call: Stack) -> list[Term]:
+    axes = range(call.inputs[0].ndim) if call.attrs["axes"] is None else call.attrs["axes"]
+    shape = {"input_shape": (call.count, *call.outputs[0].shape)} if "input_shape" in call.attrs else {}
+    return call.again(axes=past_the_stack(axes), **shape)
+
+
 _SHARED: dict[str, Any] = {
     "decides_shape": ["roi", "scales", "sizes"],
     "no_gradient": ["roi", "scales"],
     "flops": lambda *inputs, **attrs: 0 if attrs["mode"] == "nearest" else 2 * _read(*inputs, **attrs)[2][1],
+    "batch": along(acts_on=_changing)._replace(stack=_stack),
     "work": _work,
     "scratch": _scratch,
 }

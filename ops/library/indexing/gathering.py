@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op
+from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Term, op
+from ops.core.batching import Batching, Lane, Site, Stack, along
 from ops.core.spec import require_shape
 from ops.library.adjoints import adjoint
 from ops.library.indexing.combining import LANES, combine_into
@@ -76,6 +77,37 @@ def indices_along(draw: Draw, shape: Shape, size: int) -> Array:
     return draw.integers(shape, -size, size - 1).astype(draw.choice(np.int32, np.int64))
 
 
+def _slice_lanes(shape: Shape, indices: Spec, axis: int) -> list[Lane]:
+    axis %= len(shape)
+    others = [Lane([k], [k if k < axis else k + indices.ndim - 1]) for k in range(len(shape)) if k != axis]
+    return others + [Lane([None, k], [axis + k]) for k in range(indices.ndim)]
+
+
+def _tuple_lanes(shape: Shape, indices: Spec, batch_dims: int) -> list[Lane]:
+    leading = [Lane([k if k < batch_dims else None, k], [k]) for k in range(indices.ndim - 1)]
+    return leading + [
+        Lane([k], [place]) for place, k in enumerate(range(batch_dims + indices.shape[-1], len(shape)), len(leading))
+    ]
+
+
+def _read_lanes(lanes: Callable[..., list[Lane]]) -> Callable[[Site], list[Lane]]:
+    """Those of a gather, or of its gradient op, in which dY stands where the data did and the data is the result."""
+
+    def of(call: Site) -> list[Lane]:
+        found = lanes(**{"shape": call.inputs[0].shape, "indices": call.inputs[1], **call.attrs})
+        return [Lane([*y, *x[1:]], x[:1]) for x, y in found] if "shape" in call.attrs else found
+
+    return of
+
+
+def _tuple_stack(call: Stack) -> list[Term]:
+    shape = {"shape": (call.count, *call.outputs[0].shape)} if "shape" in call.attrs else {}
+    return call.again({k: call.whole(k) for k in (0, 1)}, batch_dims=call.attrs["batch_dims"] + 1, **shape)
+
+
+_TUPLE_BATCH = Batching(_tuple_stack, _read_lanes(_tuple_lanes))
+
+
 def _gather_samples(draw: Draw) -> Sample:
     data = draw.floats(draw.shape(1, 3))
     axis = draw.axis(data.ndim)
@@ -86,6 +118,7 @@ def _gather_samples(draw: Draw) -> Sample:
 @op(
     "Gather(data, indices: Tind) -> output",
     scratch=lambda data, indices: 32 * indices.size,
+    batch=along(axes="axis")._replace(lanes=_read_lanes(_slice_lanes)),
     example=Sample([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [2, 0, 2]),
     samples=_gather_samples,
     when_empty=lambda data, indices, *, axis: checked_indices(indices, data.shape[axis]),
@@ -109,6 +142,7 @@ def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
 @op(
     "GatherGradient(dY, indices: Tind) -> dX",
     when_empty=lambda dy, indices, *, shape, axis: checked_indices(indices, shape[axis]),
+    batch=along(axes="axis", shape="shape")._replace(lanes=_read_lanes(_slice_lanes)),
     **_gradient_options("Gather", slices_shape),
 )
 def gather_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) -> Array:
@@ -139,6 +173,7 @@ def element_samples(draw: Draw) -> Sample:
 @op(
     "GatherElements(data, indices: Tind) -> output",
     scratch=_flattening_scratch,
+    batch=along("data", "indices", axes="axis"),
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[0, 0], [1, 0]], axis=1),
     samples=element_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024)), draw.integers((1024, 512), 0, 1023), axis=1),
@@ -157,7 +192,11 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
     return result
 
 
-@op("GatherElementsGradient(dY, indices: Tind) -> dX", **_gradient_options("GatherElements", elements_shape))
+@op(
+    "GatherElementsGradient(dY, indices: Tind) -> dX",
+    batch=along("dY", "indices", axes="axis", shape="shape"),
+    **_gradient_options("GatherElements", elements_shape),
+)
 def gather_elements_gradient(dy: Array, indices: Array, *, shape: Ints, axis: int = 0) -> Array:
     """Zeros, with each element of dY added to the one that GatherElements read it from.
 
@@ -186,6 +225,7 @@ def _gather_nd_samples(draw: Draw) -> Sample:
 @op(
     "GatherND(data, indices: Tind) -> output",
     scratch=_flattening_scratch,
+    batch=_TUPLE_BATCH,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [1, 1]]),
     samples=_gather_nd_samples,
     when_empty=lambda data, indices, *, batch_dims: check_tuples(data.shape, indices, batch_dims),
@@ -206,6 +246,7 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 @op(
     "GatherNDGradient(dY, indices: Tind) -> dX",
     when_empty=lambda dy, indices, *, shape, batch_dims: check_tuples(shape, indices, batch_dims),
+    batch=_TUPLE_BATCH,
     **_gradient_options("GatherND", tuples_shape),
 )
 def gather_nd_gradient(dy: Array, indices: Array, *, shape: Ints, batch_dims: int = 0) -> Array:

@@ -1,10 +1,28 @@
 """Conversions between masks and positions."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Site, Stack, along, past_the_stack
+from ops.core.gradient import reshaped
 from ops.core.spec import checked_axis, require_shape, spec_of
 from ops.library.adjoints import adjoint, alike
 from ops.library.indexing.gathering import gather
@@ -55,6 +73,20 @@ def _compressed_shape(shape: Shape, condition: Array, axis: int | None) -> Shape
     return with_size(shape, axis, int(np.count_nonzero(condition)))
 
 
+def _compress_stack(call: Stack) -> list[Term]:
+    (x, _), (y,), axis = call.inputs, call.outputs, call.attrs["axis"]
+    before, after = ((x.size,), (y.size,)) if axis is None else (x.shape, y.shape)
+    shape = {"shape": (call.count, *after)} if "shape" in call.attrs else {}
+    return call.again({0: reshaped(I(0), (call.count, *before))}, axis=past_the_stack([axis or 0])[0], **shape)
+
+
+def _compressed_axes(call: Site) -> Iterable[int]:
+    return range(max(call.inputs[0].ndim, call.outputs[0].ndim)) if call.attrs["axis"] is None else [call.attrs["axis"]]
+
+
+_COMPRESS_BATCH = along(acts_on=_compressed_axes)._replace(stack=_compress_stack)
+
+
 def _compress_samples(draw: Draw) -> Sample:
     x = draw.floats(draw.shape(1))
     axis = draw.choice(None, draw.axis(x.ndim))
@@ -71,6 +103,7 @@ def _compress_samples(draw: Draw) -> Sample:
     decides_shape=["condition"],
     scratch=lambda x, condition: x.nbytes + 8 * condition.size,
     gradient=lambda call: Node("CompressGradient", GO(0), I(1), shape=call.inputs[0].shape),
+    batch=_COMPRESS_BATCH,
     example=Sample([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [False, True, True], axis=0),
     samples=_compress_samples,
     large=lambda draw: Sample(draw.floats((4096, 256)), draw.booleans((4096,)), axis=0),
@@ -96,6 +129,7 @@ def _compress_gradient_shape(dy: Spec, condition: Array, *, shape: Ints, axis: i
     decides_shape=["condition"],
     scratch=lambda dy, condition: 8 * condition.size,
     gradient=adjoint("Compress", I(1)),
+    batch=_COMPRESS_BATCH,
     gradient_of="Compress",
 )
 def compress_gradient(dy: Array, condition: Array, *, shape: Ints, axis: int | None = None) -> Array:
@@ -146,6 +180,7 @@ def _one_hot_samples(draw: Draw) -> Sample:
     scratch=lambda indices, *_: 56 * indices.size,
     work=lambda indices, *_: 2000 * indices.size,
     gradient=[None, None, Node("OneHotGradient", GO(0), I(0))],
+    batch=along(axes="axis"),
     example=Sample([2, 0], 3, [0.0, 1.0]),
     samples=_one_hot_samples,
     large=lambda draw: Sample(draw.integers((1024,), 0, 999), 1000, [0.0, 1.0]),

@@ -24,6 +24,8 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import Batching, Lane, Site, Stack, along
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike, filled
 from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others
@@ -38,7 +40,6 @@ from ops.library.indexing.places import (
     tuple_places,
     tuples_shape,
 )
-from ops.library.shape.arguments import reshaped
 from ops.library.zero_wins import times_upstream
 from opserve.dtypes import ALL, BOOL
 
@@ -197,6 +198,33 @@ dupdates: The gradient with respect to the updates.
 """
 
 
+_TENSORS = ("data", "updates", "dY")
+_ELEMENT_BATCH = along(*_TENSORS, "indices", axes="axis")
+
+
+def _tuple_stack(call: Stack) -> Term | None:
+    """The stack goes last, where it is part of every slice that a tuple names."""
+    if call.stacked[1]:
+        return None
+    last = {
+        k: Node("Transpose", call.whole(k), perm=[*range(1, call.inputs[k].ndim + 1), 0])
+        for k in call.positions(_TENSORS)
+    }
+    rank = call.outputs[0].ndim
+    return Node("Transpose", *call.again(last), perm=[rank, *range(rank)])
+
+
+def _tuple_lanes(call: Site) -> list[Lane]:
+    """The axes within a slice, which all tensors but the indices end with."""
+    tensors = call.positions(_TENSORS)
+    return [
+        Lane(
+            [x.ndim - back if k in tensors else None for k, x in enumerate(call.inputs)], [call.outputs[0].ndim - back]
+        )
+        for back in range(1, call.inputs[0].ndim - call.inputs[1].shape[-1] + 1)
+    ]
+
+
 def _reduction(draw: Draw) -> str:
     return draw.choice("none", "mean", *_COMBINE)
 
@@ -218,6 +246,7 @@ def _large_elements(draw: Draw) -> Sample:
 indices: Positions along the axis, negative from its end, in a tensor of the data's rank and the updates' shape.
 axis: The axis to index."""
     + _SCATTER_DOCS,
+    batch=_ELEMENT_BATCH,
     example=Sample([1.0, 2.0, 3.0, 4.0], [3, 0], [40.0, 10.0]),
     samples=_element_samples,
     large=_large_elements,
@@ -235,6 +264,7 @@ def scatter_elements(
 @op(
     "ScatterElementsGradient(dY, indices: Tind, data?, updates?) -> dupdates",
     doc=_GRADIENT_DOC.format("ScatterElements") + "axis: As given to ScatterElements.",
+    batch=_ELEMENT_BATCH,
     **_gradient_options("ScatterElements", elements_shape),
 )
 def scatter_elements_gradient(
@@ -273,6 +303,7 @@ def _large_tuples(draw: Draw) -> Sample:
 
 indices: Tuples along the last axis, which index the data's leading axes."""
     + _SCATTER_DOCS,
+    batch=Batching(_tuple_stack, _tuple_lanes),
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [[1]], [[30.0, 40.0]]),
     samples=_tuple_samples,
     when_empty=_check_tuples,
@@ -289,6 +320,7 @@ def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: Reduct
     "ScatterNDGradient(dY, indices: Tind, data?, updates?) -> dupdates",
     doc=_GRADIENT_DOC.format("ScatterND"),
     when_empty=_check_tuples,
+    batch=Batching(_tuple_stack, _tuple_lanes),
     **_gradient_options("ScatterND", _tuple_updates_shape),
 )
 def scatter_nd_gradient(dy: Array, indices: Array, data: Array | None, updates: Array | None) -> Array:

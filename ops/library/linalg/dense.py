@@ -8,7 +8,6 @@ from ops import (
     GO,
     Array,
     Draw,
-    Expression,
     Forward,
     Gradients,
     I,
@@ -24,13 +23,13 @@ from ops import (
     require,
 )
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
+from ops.core.gradient import reshaped
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.linalg.stacking import Matrices, stacked_product
 from ops.library.reduction.stretching import stretch
-from ops.library.shape.arguments import reshaped
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, WIDE_INTEGERS
 
 
@@ -69,7 +68,7 @@ def _gemm_gradient(forward: Forward) -> Gradients:
     return [da, db, GO(0) if beta == 1 else Node("Mul", GO(0), beta) if beta else None]
 
 
-def _gemm_stack(call: Stack) -> Term | list[Expression] | None:
+def _gemm_stack(call: Stack) -> Term | list[Term] | None:
     (a, b, c), attrs = call.inputs, call.attrs
     if call.only([0]):
         return call.again(transA=attrs["transA"] and a.ndim > 1)
@@ -244,6 +243,11 @@ _FC_DOCS = """
 _FC_GRADIENT = Node("FCGradient", I(0), I(1), GO(0), num_outputs=3)
 
 
+def _as_gemm(x: Symbol, w: Symbol, b: Symbol, *, axis: int, axis_w: int) -> Term:
+    y = Node("Gemm", reshaped(x, _split(x, axis)), reshaped(w, _split(w, axis_w)), b, transB=True)
+    return reshaped(y, (*x.shape[:axis], b.size))
+
+
 @op(
     "FC(X, W, b) -> Y",
     doc=f"""A fully connected layer: X · Wᵀ + b.
@@ -255,6 +259,7 @@ _FC_GRADIENT = Node("FCGradient", I(0), I(1), GO(0), num_outputs=3)
     flops=_fc_flops,
     work=lambda x, w, b, *, axis, axis_w: product_work(x.dtype, 1, *_fc_sizes(x, w, axis, axis_w)),
     gradient=[_FC_GRADIENT.output(2), _FC_GRADIENT.output(0), _FC_GRADIENT.output(1)],
+    decomposition=_as_gemm,
     example=Sample([[1.0, 2.0]], [[1.0, 0.0], [3.0, 4.0]], [10.0, 20.0]),
     samples=_fc_samples,
     large=lambda draw: Sample(draw.floats((512, 384)), draw.floats((1536, 384)), draw.floats((1536,))),

@@ -19,16 +19,18 @@ from ops import (
     Shape,
     Spec,
     Tensor,
+    Term,
     checkpoint,
     op,
     require,
 )
+from ops.core.batching import Batching, Lane, Site, Stack, along, broadcast_lanes
 from ops.core.call import WORK_PER_CALL
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
-from ops.library.adjoints import filled
+from ops.library.adjoints import filled, times_slopes
 from ops.library.reduction.products import reduce_prod, reduce_prod_gradient
 from ops.library.reduction.signature import summed
-from ops.library.shape.arguments import reshaped
 from ops.library.zero_wins import times_upstream
 from opserve.dtypes import FLOAT64
 
@@ -54,6 +56,9 @@ def _samples(draw: Draw) -> Sample:
     return Sample(x)
 
 
+_EACH_MATRIX = along("X", "dY", acts_on=lambda call: (-2, -1))
+
+
 @op(
     "Det(X) -> Y",
     onnx=True,
@@ -62,6 +67,7 @@ def _samples(draw: Draw) -> Sample:
     work=lambda x: x.size * (8 * x.shape[-1] + 2048) + 262_144 * math.prod(x.shape[:-2]),
     scratch=lambda x: 32 * x.size + 32 * math.prod(x.shape[:-2]),
     gradient=Node("DetGradient", I(0), GO(0)),
+    batch=_EACH_MATRIX,
     example=Sample([[2.0, 1.0], [0.0, 4.0]]),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((256, 64, 64), -0.4, 0.4)),
@@ -149,6 +155,7 @@ def _parts(count: int, elements: int) -> Iterator[slice]:
     work=lambda x, dy: x.size * (128 * x.shape[-1] + 32_768) + 262_144 * dy.size,
     scratch=lambda x, dy: 128 * min(x.size, _ELEMENTS_AT_ONCE + x.shape[-1] ** 2),
     gradient=_second_gradient,
+    batch=times_slopes(lambda call: (*call.inputs[1].shape, 1, 1), _EACH_MATRIX),
     gradient_of="Det",
 )
 def det_gradient(x: Array, dy: Array) -> Array:
@@ -181,6 +188,14 @@ def _higher_gradient(call: Forward) -> Gradients:
     return [Node("DetHigherGradient", I(0), *kept, GO(0)) for kept in others]
 
 
+def _higher_stack(call: Stack) -> list[Term] | None:
+    return None if call.stacked[0] else call.again({k: call.whole(k) for k in range(1, len(call.inputs))})
+
+
+def _higher_lanes(call: Site) -> list[Lane]:
+    return broadcast_lanes([x.shape for x in call.inputs], call.outputs[0].shape)[:-2]
+
+
 def _higher_samples(draw: Draw) -> Sample:
     (x,) = _samples(draw).inputs
     x[..., : draw.integer(0, 3)] = 1
@@ -196,6 +211,7 @@ def _higher_samples(draw: Draw) -> Sample:
     ),
     scratch=lambda x, *moves: (128 << len(moves)) * min(moves[0].size, _ELEMENTS_AT_ONCE + _stack_size(x, moves[0])),
     gradient=_higher_gradient,
+    batch=Batching(_higher_stack, _higher_lanes),
     gradient_of="DetGradient",
     samples=_higher_samples,
 )

@@ -1,11 +1,28 @@
 """Einsum."""
 
 import functools
+import string
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    I,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Tensor,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
@@ -55,6 +72,37 @@ def _gradient(forward: Forward) -> Gradients:
     return [Node("EinsumGradient", GO(0), *operands, operand=index) for index in range(len(operands))]
 
 
+def _stack(call: Stack) -> list[Term] | None:
+    """The stack's axis is one more letter. A gradient's dY and own operand always have it, as its result does."""
+    equation, own = call.attrs["equation"].replace(" ", ""), call.attrs.get("operand")
+    letter = next((letter for letter in string.ascii_letters if letter not in equation), None)
+    if letter is None:
+        return None
+    left, arrow, output = equation.partition("->")
+    if not arrow:
+        output = "..." + "".join(filter(str.isascii, _planned(tuple(call.inputs), equation, own)[0].output))
+    whole = {} if own is None else {k: call.whole(k) for k in (0, 1 + own)}
+    terms = [letter * (call.stacked[k] or k in whole) + term for k, term in enumerate(left.split(","), own is not None)]
+    return call.again(whole, equation=f"{','.join(terms)}->{letter}{output}")
+
+
+def _lanes(call: Site) -> list[Lane]:
+    own = call.attrs.get("operand")
+    read = _planned(tuple(call.inputs), call.attrs["equation"], own)[0]
+    terms, result = (read.terms, read.output) if own is None else ((read.output, *read.terms), read.terms[own])
+
+    def axis_of(label: str, term: str, x: Spec) -> int | None:
+        return term.index(label) if label in term and x.shape[term.index(label)] == read.sizes[label] else None
+
+    return [
+        Lane(
+            [axis_of(label, *given) for given in zip(terms, call.inputs, strict=True)],
+            [axis_of(label, result, call.outputs[0])],
+        )
+        for label in result
+    ]
+
+
 def _samples(draw: Draw) -> Sample:
     sizes = {label: draw.size() for label in "ijkB"}
     batch = draw.choice((), draw.shape(1, 2))
@@ -79,6 +127,7 @@ def _samples(draw: Draw) -> Sample:
     onnx=True,
     shape=lambda *inputs, equation: _planned(inputs, equation)[0].shape,
     gradient=_gradient,
+    batch=Batching(_stack, _lanes),
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [1.0, 10.0], equation="ij,j->i"),
     samples=_samples,
     large=lambda draw: Sample(*draw.floats((2, 2, 256, 12, 64)), equation="bqhd,bkhd->bhqk"),
@@ -119,6 +168,7 @@ def _second_gradient(call: Forward) -> Gradients:
     "EinsumGradient(dY, Inputs...) -> dX",
     shape=_gradient_shape,
     gradient=_second_gradient,
+    batch=Batching(_stack, _lanes),
     gradient_of="Einsum",
     **_COSTS,
 )

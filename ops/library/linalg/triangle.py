@@ -3,6 +3,7 @@
 import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op, require
+from ops.core.batching import along
 from ops.runtime.vector import keep
 from opserve.dtypes import ALL
 
@@ -27,6 +28,7 @@ def _samples(draw: Draw) -> Sample:
     work=lambda x, k: 256 * x.size,
     scratch=lambda x, k: x.nbytes * 3,
     gradient=lambda forward: Node("Trilu", GO(0), I(1), **forward.attrs),
+    batch=along(),
     example=Sample([[1.0, 2.0], [3.0, 4.0]]),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024))),

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ops import GO, Array, Expression, Forward, Gradients, I, Node, O, Sample, Shape, Spec, Symbol, Term, op
+from ops.core.batching import Batching, Lane, Site, Stack
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
-from ops.library.adjoints import alike, filled
+from ops.library.adjoints import alike, filled, times_slopes
 from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
 from ops.library.reduction.exponentials import log_partition, softmax_over
 from ops.library.reduction.signature import summed
+from ops.library.reduction.sums import change_of_softmax
 from ops.library.zero_wins import times_upstream
 from ops.runtime.summation import wide_sum
 from opserve.dtypes import INT64
@@ -42,6 +45,32 @@ def _costs(work_per_score: int, copies: int) -> dict[str, Any]:
         "work": lambda x, labels, *_: work_per_score * x.size + 8192 * labels.size,
         "scratch": lambda x, labels, *_: copies * x.nbytes + 128 * labels.size + 8 * x.shape[1],
     }
+
+
+def _stack(call: Stack) -> list[Term] | None:
+    """Without a reduction, a stack is just more samples."""
+    if call.attrs["reduction"] != "none" or not call.only([0, 1]):
+        return None
+    return call.again({k: reshaped(call.whole(k), (-1, *call.inputs[k].shape[1:])) for k in (0, 1)})
+
+
+def _lanes(call: Site) -> list[Lane]:
+    return [Lane([0, 0], [0 if y.ndim else None for y in call.outputs])]
+
+
+def _gradient_lanes(call: Site) -> list[Lane]:
+    """A mean divides by the weights of all the labels."""
+    reduction = call.attrs["reduction"]
+    return [Lane([0, None if reduction == "mean" else 0, 0 if reduction == "none" else None], [0])]
+
+
+def _around_classes(call: Site) -> Shape:
+    x, _, dy, _ = call.inputs
+    return (x.shape[0], 1, *x.shape[2:]) if dy.ndim else (1,) * x.ndim
+
+
+_BATCH = Batching(_stack, _lanes)
+_GRADIENT_BATCH = times_slopes(_around_classes, Batching(lanes=_gradient_lanes))
 
 
 def _gradient_shape(
@@ -96,6 +125,7 @@ def _through_likelihood(call: Forward, log_probabilities: Term) -> list[Expressi
     shape=functools.partial(loss_shape, _LIKELIHOOD),
     flops=lambda x, target, weight: 2 * target.size,
     gradient=[Node("NegativeLogLikelihoodLossGradient", I(0), I(1), GO(0), I(2)), None, _weight_gradient(I(0))],
+    batch=_BATCH,
     example=Sample([[-0.1, -2.4], [-1.2, -0.4]], [0, 1]),
     samples=loss_samples,
     large=lambda draw: Sample(draw.floats((4, 21, 128, 128), -6, 0), draw.integers((4, 128, 128), 0, 20)),
@@ -114,6 +144,7 @@ def negative_log_likelihood(
     shape_only=["input"],
     flops=lambda x, target, *_: 2 * target.size,
     gradient=lambda call: [None, *_through_likelihood(call, GO(0))],
+    batch=_GRADIENT_BATCH,
     gradient_of="NegativeLogLikelihoodLoss",
     **_costs(0, 0),
 )
@@ -171,6 +202,7 @@ def _cross_entropy_gradient(forward: Forward) -> Gradients:
     shape=lambda *inputs, reduction: [loss_shape(_ENTROPY, *inputs, reduction=reduction), inputs[0].shape],
     flops=4,
     gradient=_cross_entropy_gradient,
+    batch=_BATCH,
     example=Sample([[2.0, 0.0], [0.5, 1.5]], [0, 1]),
     samples=lambda draw: loss_samples(draw, draw.integer(1, 2)),
     large=lambda draw: Sample(draw.floats((1024, 1000), -6, 6), draw.integers((1024,), 0, 999)),
@@ -199,9 +231,7 @@ def _cross_entropy_second_gradient(call: Forward) -> Gradients:
     slopes = alike(call, "SoftmaxCrossEntropyLossGradient", I(0), I(1), ones, reduction="none")
     # How each label's log-probability changes along the arriving gradient. The other classes' are not read.
     change = Node("Expand", -summed(GO(0) * slopes, (1,)), scores.shape)
-    d_scores = Node("SoftmaxGradient", Node("Softmax", I(0), axis=1), GO(0), axis=1) * _shares(
-        call, I(2), keepdims=True
-    )
+    d_scores = change_of_softmax(Node("Softmax", I(0), axis=1), GO(0), (1,)) * _shares(call, I(2), keepdims=True)
     return [d_scores, *_through_likelihood(call, change)]
 
 
@@ -210,6 +240,7 @@ def _cross_entropy_second_gradient(call: Forward) -> Gradients:
     _ENTROPY,
     flops=5,
     gradient=_cross_entropy_second_gradient,
+    batch=_GRADIENT_BATCH,
     gradient_of="SoftmaxCrossEntropyLoss",
     **_costs(2048, 6),
 )

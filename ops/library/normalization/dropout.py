@@ -3,6 +3,7 @@
 import numpy as np
 
 from ops import GO, Array, Draw, Sample, Shape, Spec, op, require
+from ops.core.batching import along
 from opserve.dtypes import FLOATS
 
 
@@ -26,6 +27,7 @@ def _samples(draw: Draw) -> Sample:
     shape=_shapes,
     gradient=GO(0),
     no_gradient=["ratio"],
+    batch=along(),
     example=[1.0, 2.0, 3.0],
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024))),

@@ -21,9 +21,10 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import folding
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.reduction.widening import within_range
-from ops.library.shape.arguments import reshaped
 from ops.library.zero_wins import Multiply, with_chain_products
 
 
@@ -77,6 +78,7 @@ def _base_and_denominator(x: Array, size: int, alpha: float, beta: float, bias: 
 
 _COMMON: dict[str, Any] = {
     "shape": _shape,
+    "batch": folding("X", "dY"),
     "flops": lambda x, *_, size: x.size * (min(size, x.shape[1]) + 5),
     "work": lambda x, *_, size: 4096 * x.size * (4 + min(size, x.shape[1]).bit_length()),
     "scratch": lambda x, *_: 32 * x.nbytes,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, op, require
+from ops.core.batching import along
 from ops.core.spec import checked_axis
 from ops.library.reduction.signature import reduced_shape, reduction, reduction_gradient
 from ops.runtime.summation import Axes, kept_shape
@@ -96,6 +97,7 @@ def _declare_position(name: str, extreme: str, find: Callable[..., Array]) -> No
         types={"T": NUMBERS},
         onnx=True,
         shape=_position_shape,
+        batch=along(axes="axis"),
         work=lambda data: 1024 * data.size,
         example=Sample([[1.0, 5.0, 3.0], [6.0, 2.0, 4.0]], axis=1, keepdims=False),
         samples=_position_samples,

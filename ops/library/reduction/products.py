@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ops import Array, Node, Symbol, Term
-from ops.library.reduction.signature import along_one_axis, reduction, reduction_gradient
+from ops.core.gradient import reshaped
+from ops.library.reduction.signature import reduction, reduction_gradient
 from ops.library.zero_wins import chain_product
 from ops.runtime.summation import Axes, kept_shape, term_count
 
@@ -86,13 +87,19 @@ def reduce_prod(x: Array, axes: Axes) -> Array:
 
 def _change_of_the_others(x: Symbol, _: Term, direction: Term, axes: Axes) -> Term:
     """The others' product is that of the earlier factors times that of the later ones, so nothing is divided."""
+    order = [*axes, *[axis for axis in range(x.ndim) if axis not in axes]]
+    moved = tuple(x.shape[axis] for axis in order)
+    factors, direction = (
+        reshaped(Node("Transpose", term, perm=order), (term_count(x.shape, axes), *moved[len(axes) :]))
+        for term in (x, direction)
+    )
 
-    def along(x: Term, direction: Term, axis: int) -> Term:
-        before, after = (Node("CumProd", x, axis, exclusive=True, reverse=reverse) for reverse in (False, True))
-        through_before = Node("CumProdGradient", x, axis, direction * after, exclusive=True)
-        return through_before + Node("CumProdGradient", x, axis, direction * before, exclusive=True, reverse=True)
+    def through_one_side(reverse: bool) -> Term:
+        other_side = Node("CumProd", factors, 0, exclusive=True, reverse=not reverse)
+        return Node("CumProdGradient", factors, 0, direction * other_side, exclusive=True, reverse=reverse)
 
-    return along_one_axis(along, x.shape, axes, x, direction)
+    change = reshaped(through_one_side(False) + through_one_side(True), moved)
+    return Node("Transpose", change, perm=[order.index(axis) for axis in range(x.ndim)])
 
 
 @reduction_gradient("ReduceProd", reads="X", curvature=_change_of_the_others, work=4096, scratch=18)

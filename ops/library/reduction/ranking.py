@@ -3,6 +3,7 @@
 import numpy as np
 
 from ops import GO, Array, Draw, I, Ints, Node, O, Sample, Shape, Spec, op, require
+from ops.core.batching import along
 from ops.core.spec import checked_axis, require_shape
 from ops.library.adjoints import adjoint
 from opserve.dtypes import NUMBERS
@@ -54,6 +55,7 @@ def _best(rows: Array, count: int, largest: bool) -> Array:
     work=lambda x, k, *, axis: 1024 * x.size * (2 + x.shape[axis].bit_length()),
     scratch=lambda x, k: 64 * x.size,
     gradient=lambda forward: Node("TopKGradient", GO(0), O(1), shape=forward.inputs[0].shape),
+    batch=along(axes="axis"),
     example=Sample([1.0, 5.0, 3.0, 4.0], [2]),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1024, 1024)), [10]),
@@ -94,6 +96,7 @@ def _gradient_shape(d_values: Spec, indices: Spec, *, shape: Ints, axis: int) ->
     shape=_gradient_shape,
     flops=0,
     gradient=adjoint("GatherElements", I(1)),
+    batch=along("dValues", "Indices", axes="axis", shape="shape"),
     gradient_of="TopK",
 )
 def top_k_gradient(d_values: Array, indices: Array, *, shape: Ints, axis: int = -1) -> Array:

@@ -26,6 +26,7 @@ from ops import (
     op,
     require,
 )
+from ops.core.batching import Site, Stack, along
 from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.signature import SUMMABLE
 from ops.library.reduction.stretching import pieces
@@ -94,6 +95,25 @@ def _scan(combine: np.ufunc, x: Array, axis: Array, exclusive: bool, reverse: bo
     return y
 
 
+_TENSORS = ("x", "factors", "dY")
+
+
+def _stack(call: Stack) -> list[Term] | None:
+    if call.stacked[1]:
+        return None
+    axis, rank = I(1), call.inputs[0].ndim
+    # An axis that is too far back must stay out of range, and not come to mean the stack's.
+    shifted = Node("Where", axis >= 0, axis + 1, Node("Where", axis < -rank, rank + 1, axis))
+    return call.again({1: shifted, **{k: call.whole(k) for k in call.positions(_TENSORS)}})
+
+
+def _scanned(call: Site) -> list[int]:
+    return [checked_axis(call.data(1).item(), call.inputs[0].ndim)]
+
+
+_BATCH = along(*_TENSORS, acts_on=_scanned)._replace(stack=_stack)
+
+
 def _declaration(name: str, noun: str, summary: str, **options: Any) -> Callable[[Any], Any]:
     return op(
         f"{name}(x, axis: Tind) -> y",
@@ -106,6 +126,7 @@ def _declaration(name: str, noun: str, summary: str, **options: Any) -> Callable
         types={"T": SUMMABLE},
         onnx=True,
         shape=_shape,
+        batch=_BATCH,
         work=lambda x, axis: 1024 * x.size,
         scratch=lambda x, axis: 24 * x.size,
         example=Sample([1.0, 2.0, 3.0, 4.0], 0),
@@ -154,7 +175,8 @@ def _recurrence(multiply: Multiply, factors: Array, terms: Array) -> Array:
     return result
 
 
-_RECURRENCE_COSTS: dict[str, Any] = {
+_RECURRENCE: dict[str, Any] = {
+    "batch": _BATCH,
     "flops": 4,
     "work": lambda x, *_: 32_768 * x.size,
     "scratch": lambda x, *_: 128 * x.size,
@@ -183,7 +205,7 @@ def _discounted_samples(draw: Draw) -> Sample:
     example=Sample([1.0, 2.0, 3.0, 4.0], 0, [0.5, 0.5, 0.5, 0.5]),
     samples=_discounted_samples,
     large=lambda draw: Sample(draw.floats((512, 512)), 1, draw.floats((512, 512), 0.9, 1.1)),
-    **_RECURRENCE_COSTS,
+    **_RECURRENCE,
 )
 def discounted_cumsum(x: Array, axis: Array, factors: Array, *, reverse: bool = False) -> Array:
     """The running sum y[i + 1] = x[i] + factors[i] · y[i], from y[0] = 0. Higher derivatives of products use it.
@@ -217,7 +239,7 @@ def _before_times_after(x: Symbol, axis: Symbol, dy: Symbol, *, exclusive: bool,
     shape=_shape,
     decomposition=_before_times_after,
     gradient_of="CumProd",
-    **_RECURRENCE_COSTS,
+    **_RECURRENCE,
 )
 def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = False, reverse: bool = False) -> Array:
     """The gradient of CumProd. It never divides by x, so it is right where x holds zeros.

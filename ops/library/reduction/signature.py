@@ -26,11 +26,11 @@ from ops import (
 )
 from ops.core.batching import Site, along
 from ops.core.declare import Kernel
+from ops.core.gradient import reshaped
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
-from ops.library.adjoints import alike, filled
-from ops.library.shape.arguments import reshaped
-from ops.runtime.summation import Axes, kept_shape, term_count
+from ops.library.adjoints import alike, filled, times_slopes
+from ops.runtime.summation import Axes, kept_shape
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 SUMMABLE = FLOATS | WIDE_INTEGERS
@@ -159,18 +159,6 @@ def summed(terms: Term, axes: Axes, keepdims: bool = True) -> Term:
     return Node("ReduceSum", terms, axes, keepdims=keepdims, noop_with_empty_axes=True)
 
 
-def along_one_axis(compute: Callable[..., Term], shape: Shape, axes: Axes, *terms: Term) -> Term:
-    """`compute(*terms, axis)`, with `axes` made one axis meanwhile. The terms and the result have the same shape."""
-    if len(axes) == 1:
-        return compute(*terms, *axes)
-    others = [axis for axis in range(len(shape)) if axis not in axes]
-    order = [*others, *axes]
-    lines = (*[shape[axis] for axis in others], term_count(shape, axes))
-    result = compute(*[reshaped(Node("Transpose", term, perm=order), lines) for term in terms], len(others))
-    moved = reshaped(result, tuple(shape[axis] for axis in order))
-    return Node("Transpose", moved, perm=sorted(range(len(shape)), key=order.__getitem__))
-
-
 def _gradient_options(name: str, function: Callable[..., object], reads: str) -> dict[str, Any]:
     return {
         "signature": f"{name}Gradient({', '.join([*reads, 'dY'])}) -> dX",
@@ -208,6 +196,11 @@ def composite_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
     return declare
 
 
+def _kept(call: Site) -> Shape:
+    x = call.inputs[0]
+    return kept_shape(x.shape, checked_axes(call.attrs["axes"], x.ndim))
+
+
 def reduction_gradient(
     name: str, *, reads: str, curvature: Curvature | None, work: int = 1024, scratch: int = 6
 ) -> Callable[[Kernel], Kernel]:
@@ -229,6 +222,7 @@ def reduction_gradient(
             work=lambda x, *reduced: work * x.size,
             scratch=lambda x, *reduced: scratch * x.nbytes + 32 * reduced[-1].size,
             gradient=gradient,
+            batch=times_slopes(_kept, along(*reads, "dY", axes="axes")),
         )
         def kernel(x: Array, *reduced: Array, axes: Ints, keepdims: bool = True) -> Array:
             chosen, ranked = checked_axes(axes, x.ndim), x.shape or (1,)

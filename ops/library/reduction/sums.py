@@ -5,7 +5,7 @@ import numpy as np
 from ops import Array, Node, Shape, Symbol, Term
 from ops.library.reduction.exponentials import log_sum_exp, softmax_over
 from ops.library.reduction.norms import measure, rescaled
-from ops.library.reduction.signature import along_one_axis, composite_gradient, reduction, reduction_gradient, summed
+from ops.library.reduction.signature import composite_gradient, reduction, reduction_gradient, summed
 from ops.library.reduction.stretching import stretch
 from ops.library.zero_wins import times_upstream
 from ops.runtime.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
@@ -129,13 +129,13 @@ def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     return log_sum_exp(x, axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
 
 
-def _through_softmax(x: Symbol, softmax: Term, direction: Term, axes: Axes) -> Term:
-    return along_one_axis(
-        lambda y, dy, axis: Node("SoftmaxGradient", y, dy, axis=axis), x.shape, axes, softmax, direction
-    )
+def change_of_softmax(softmax: Term, direction: Term, axes: Axes) -> Term:
+    """The second centring removes what the first lost where one weight is near 1."""
+    centred = direction - summed(softmax * direction, axes)
+    return softmax * (centred - summed(softmax * centred, axes))
 
 
-@reduction_gradient("ReduceLogSumExp", reads="X", curvature=_through_softmax, work=4096)
+@reduction_gradient("ReduceLogSumExp", reads="X", curvature=lambda x, *rest: change_of_softmax(*rest), work=4096)
 def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the softmax of X over the reduced axes."""
     return times_upstream(softmax_over(x, axes), dy)

@@ -1,6 +1,6 @@
 """Shapes, axes and counts that arrive as tensors or attributes."""
 
-from ops import Array, Ints, Node, Shape, Symbol, Tensor, Term, require
+from ops import Array, Ints, Shape, Tensor, require
 
 LARGE_IMAGES = (8, 32, 64, 64)
 LARGE_TOKENS = (8, 128, 1024)
@@ -30,9 +30,3 @@ def require_single(tensor: Tensor, at: str) -> None:
 def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
     """`shape` with `sizes` in place of one axis, which is counted from the front."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def reshaped(term: Term, shape: Shape) -> Term:
-    if isinstance(term, Symbol) and term.shape == shape:
-        return term
-    return Node("Reshape", term, shape, allowzero=True)

@@ -5,10 +5,27 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Forward,
+    Gradients,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Tensor,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Site, Stack, along
+from ops.core.gradient import reshaped
 from ops.core.spec import checked_axes
 from ops.library.adjoints import alike, filled
-from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single, reshaped
+from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single
 from ops.runtime.summation import accurate_sum
 from opserve.dtypes import ALL, FLOAT64
 
@@ -73,6 +90,28 @@ def _pad_gradient(call: Forward) -> Gradients:
     ]
 
 
+def _pads_of(call: Site) -> tuple[Ints, Ints]:
+    """Those before every axis and those after, in a call of Pad or of its gradient."""
+    rank = call.inputs[0].ndim
+    pads = call.attrs["pads"] if "pads" in call.attrs else _all_pads(rank, call.inputs[1], call.inputs[3])
+    return pads[:rank], pads[rank:]
+
+
+def _stack(call: Stack) -> list[Term] | None:
+    if not call.only([0]):
+        return None
+    before, after = _pads_of(call)
+    pads = [0, *before, 0, *after]
+    return call.again(pads=pads) if "pads" in call.attrs else call.again({1: pads, 3: None})
+
+
+def _padded_axes(call: Site) -> list[int]:
+    return [axis for axis, widths in enumerate(zip(*_pads_of(call), strict=True)) if any(widths)]
+
+
+_BATCH = along(acts_on=_padded_axes)._replace(stack=_stack)
+
+
 def _samples(draw: Draw) -> Sample:
     mode = draw.choice("constant", "constant", "reflect", "edge", "wrap")
     x = draw.floats(draw.shape(0, 3, smallest=int(mode != "constant")))
@@ -90,6 +129,7 @@ def _samples(draw: Draw) -> Sample:
     shape=_pad_shape,
     decides_shape=["pads", "axes"],
     gradient=_pad_gradient,
+    batch=_BATCH,
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [0, 1, 0, 1], 9.0),
     samples=_samples,
     large=lambda draw: Sample(draw.floats(LARGE_IMAGES), [0, 0, 1, 1, 0, 0, 1, 1]),
@@ -149,6 +189,7 @@ def _fold_margin(margin: Array, inner: Array, mode: Extension) -> None:
     "PadGradient(dY) -> dX",
     shape=_unpadded_shape,
     work=lambda dy: SUM_WORK * dy.size,
+    batch=_BATCH,
     example=Sample([1.0, 2.0, 3.0, 4.0], pads=[1, 1], mode="edge"),
     gradient=lambda call: alike(call, "Pad", GO(0), call.attrs["pads"]),
     gradient_of="Pad",

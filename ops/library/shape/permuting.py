@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Tensor, op, require
-from ops.core.batching import Batching, Lane, Site
+from ops.core.batching import Batching, Lane, Site, folding
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES
 from ops.library.shape.reshaping import VIEW
@@ -120,6 +120,7 @@ def _declare_blocks(name: str, inverse: str, summary: str, example: Shape, from_
         shape=shape,
         scratch=lambda x: 0,
         gradient=adjoint(inverse),
+        batch=folding(),
         example=Sample(np.arange(8.0).reshape(example), blocksize=2),
         samples=lambda draw: _block_samples(draw, from_deep),
         large=lambda draw: Sample(draw.floats(LARGE_IMAGES), blocksize=2, mode="CRD"),

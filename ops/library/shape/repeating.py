@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Ints, Node, Sample, Shape, Spec, Tensor, op, require
-from ops.core.batching import Batching, Stack, broadcast_lanes
+from ops.core.batching import Batching, Site, Stack, along, broadcast_lanes
 from ops.core.spec import broadcast_shape
 from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
@@ -61,6 +61,10 @@ def _interleaved(tile: Shape, whole: Shape) -> tuple[Shape, Shape]:
     return tuple(n for _, size in pairs for n in (1, size)), tuple(n for pair in pairs for n in pair)
 
 
+def _repeated_axes(call: Site) -> list[int]:
+    return [axis for axis, size in enumerate(call.inputs[0].shape) if size != call.outputs[0].shape[axis]]
+
+
 @op(
     "Tile(input, repeats: int64) -> output",
     types={"T": ALL},
@@ -71,6 +75,7 @@ def _interleaved(tile: Shape, whole: Shape) -> tuple[Shape, Shape]:
     scratch=lambda x, repeats: 0,
     work=lambda x, repeats: COPY_WORK * math.prod(_tile_shape(x, repeats)),
     gradient=lambda call: Node("TileGradient", GO(0), shape=call.inputs[0].shape),
+    batch=along(acts_on=_repeated_axes)._replace(stack=lambda call: call.again({1: [1, *call.inputs[1].tolist()]})),
     example=Sample([[1.0, 2.0]], [2, 2]),
     samples=lambda draw: Sample(x := draw.floats(draw.shape(0, 3)), np.array(draw.shape(x.ndim, x.ndim), np.int64)),
     large=lambda draw: Sample(draw.floats((256, 256)), [4, 4]),
@@ -104,6 +109,7 @@ def _tiled_again(call: Forward) -> Gradients:
     shape=_tile_gradient_shape,
     work=lambda dy: SUM_WORK * dy.size,
     gradient=_tiled_again,
+    batch=along(shape="shape", acts_on=_repeated_axes),
     gradient_of="Tile",
 )
 def tile_gradient(dy: Array, *, shape: Ints) -> Array:

@@ -7,8 +7,9 @@ import numpy as np
 
 from ops import GO, Array, Draw, Forward, Gradients, Sample, Shape, Tensor, op, pointwise, require
 from ops.core.batching import RESHAPING
+from ops.core.gradient import reshaped
 from ops.core.spec import checked_axes
-from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, listed, reshaped
+from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, listed
 from opserve.dtypes import ALL
 
 VIEW: dict[str, Any] = {"types": {"T": ALL}, "onnx": True, "view": True}

@@ -4,7 +4,25 @@ import itertools
 
 import numpy as np
 
-from ops import GO, Array, Draw, Expression, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import (
+    GO,
+    Array,
+    Draw,
+    Expression,
+    Forward,
+    Gradients,
+    I,
+    Ints,
+    Node,
+    Sample,
+    Shape,
+    Spec,
+    Tensor,
+    Term,
+    op,
+    require,
+)
+from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.call import MAX_OUTPUTS
 from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
@@ -42,6 +60,20 @@ def _index(ranges: list[range]) -> tuple[slice, ...]:
     )  # fmt: skip
 
 
+def _sliced_axes(call: Site) -> list[int]:
+    shape = call.attrs.get("shape", call.inputs[0].shape)
+    return [axis for axis, taken in enumerate(_ranges(shape, *call.inputs[1:])) if taken != range(shape[axis])]
+
+
+def _slice_stack(call: Stack) -> list[Term]:
+    _, starts, _, axes, _ = call.inputs
+    shape = {"shape": (call.count, *call.outputs[0].shape)} if "shape" in call.attrs else {}
+    return call.again({3: past_the_stack(range(starts.size) if axes is None else axes)}, **shape)
+
+
+_SLICE_BATCH = along(acts_on=_sliced_axes)._replace(stack=_slice_stack)
+
+
 def _slice_samples(draw: Draw) -> Sample:
     x = draw.floats(draw.shape(1))
     count = draw.integer(0, x.ndim)
@@ -58,6 +90,7 @@ def _slice_samples(draw: Draw) -> Sample:
     shape=lambda data, *bounds: tuple(map(len, _ranges(data.shape, *bounds))),
     decides_shape=_BOUNDS,
     gradient=lambda call: Node("SliceGradient", GO(0), I(1), I(2), I(3), I(4), shape=call.inputs[0].shape),
+    batch=_SLICE_BATCH,
     example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], [3], [1]),
     samples=_slice_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TOKENS), [256], [768], [2]),
@@ -86,6 +119,7 @@ def _slice_gradient_shape(dy: Spec, starts: Array, ends: Array, *optional: Array
     moves_data=True,
     scratch=lambda *_: 0,
     gradient=adjoint("Slice", I(1), I(2), I(3), I(4)),
+    batch=_SLICE_BATCH,
     gradient_of="Slice",
 )
 def slice_gradient(
@@ -143,6 +177,7 @@ def _concat_samples(draw: Draw) -> Sample:
     shape=_concat_shape,
     scratch=lambda *_: 0,
     gradient=_concat_gradient,
+    batch=along(axes="axis"),
     example=Sample([[1.0], [2.0]], [[3.0, 4.0], [5.0, 6.0]], axis=1),
     samples=_concat_samples,
     large=lambda draw: Sample(draw.floats(LARGE_IMAGES), draw.floats(LARGE_IMAGES), axis=1),
@@ -191,6 +226,7 @@ def _split_samples(draw: Draw) -> Sample:
     shape=_split_shapes,
     decides_shape=["split"],
     gradient=lambda call: Node("Concat", *map(GO, range(len(call.outputs))), axis=call.attrs["axis"]),
+    batch=along(axes="axis"),
     example=Sample([1.0, 2.0, 3.0, 4.0, 5.0], [2, 3]),
     samples=_split_samples,
     large=lambda draw: Sample(draw.floats((4, 128, 2304)), axis=2, num_outputs=3),

@@ -14,7 +14,7 @@ from ops.graph.trace import Trace
 from ops.inprocess import gradient, run
 from ops.runtime.budget import Budget
 from ops.testing.sampling import example_of, function_of, sample_of
-from ops.transforms.reverse import gradients
+from ops.transforms.reverse import adjoints
 from ops.transforms.rules import Rules
 from opserve.dtypes import FLOAT64, FLOATS
 
@@ -43,7 +43,8 @@ class Derivatives:
     def pulled(self, values, upstream, wrt):
         seeds = [self.given(array) for array in upstream]
         self.trace.chained.update(seeds)
-        return gradients(Rules(self.trace), list(zip(values, seeds, strict=True)), wrt)
+        found = adjoints(Rules(self.trace), list(zip(values, seeds, strict=True)), wrt)
+        return [found.get(value, self.trace.filled(self.trace.specs[value], 0)) for value in wrt]
 
 
 def varying(op, sample):
@@ -165,6 +166,6 @@ def test_the_adjoint_of_an_adjoint_is_the_op_itself(name):
     call = Derivatives(find(name), sample)
     (output,), trace = call.outputs, call.trace
     seed = call.given(trace.value(output))
-    (backward,) = gradients(Rules(trace), [(output, seed)], call.inputs[:1])
+    backward = adjoints(Rules(trace), [(output, seed)], call.inputs[:1])[call.inputs[0]]
     (forward,) = call.pulled([backward], [sample.inputs[0]], [seed])
     assert [step.call.op.name for step in trace.steps_behind([forward], ())] == [name]
