@@ -8,10 +8,21 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from typing_extensions import TypedDict
 
 from ops.core.errors import OpError, quoted, suggestion
+from ops.graph import wanted
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _MAX_LISTED_ERRORS = 1000
 MAX_NAMES = 10_000
+SUFFIXES: dict[wanted.Field, str] = {
+    "outputs": "",
+    "gradients": "_grad",
+    "tangents": "_tangent",
+    "gradient_tangents": "_grad_tangent",
+    "hessians": "_hessian",
+}
+"""What tells a reply's fields apart where all tensors share one list of names, as under /v2 and in a .npz file."""
+PARAMETER_FIELDS = ("stacked", "jacobian", "hessian", "per_sample", "stop_gradients")
+"""The fields that /v2 takes as parameters."""
 
 
 def _whole(value: Any) -> Any:
@@ -42,6 +53,8 @@ class Node(TypedDict):
 class Common(TypedDict, total=False):
     inputs: Any
     encoding: Literal["list", "base64"] | None
+    tangents: Any
+    stacked: bool | None
 
 
 class OpCall(Common, total=False):
@@ -52,10 +65,12 @@ class OpCall(Common, total=False):
 class GraphCall(Common, total=False):
     nodes: Required[Annotated[list[Node], Field(fail_fast=True)]]
     outputs: Required[Annotated[Names, Field(min_length=1)]]
+    stop_gradients: Names | None
 
 
 class ModelCall(Common, total=False):
     outputs: Names | None
+    stop_gradients: Names | None
 
 
 @with_config(_STRICT)
@@ -67,6 +82,8 @@ class Differentiation(TypedDict, total=False):
     output_grads: Any
     jacobian: bool | None
     gradients_only: bool | None
+    hessian: wanted.Hessian | None
+    per_sample: bool | None
 
 
 class OpGradient(OpCall, Differentiation): ...
@@ -98,11 +115,25 @@ def validated(envelope: type, message: Any) -> Any:
         raise OpError("invalid_request", 'The body must be an object, such as {"inputs": […]}.')
     if error["type"] == "extra_forbidden":
         fields = get_type_hints(envelope) if len(loc) == 1 else get_type_hints(Node) if loc[0] == "nodes" else {}
-        known = f"{suggestion(str(loc[-1]), fields)} The fields here are {', '.join(fields)}." if fields else ""
+        hint = where_it_belongs(str(loc[-1])) or suggestion(str(loc[-1]), fields)
+        known = f"{hint} The fields here are {', '.join(fields)}." if fields else ""
         raise OpError("unknown_field", f"There is no field {quoted(loc[-1])}.{known}", loc)
     if error["type"] == "missing":
         raise OpError("missing_field", f"The field {quoted(loc[-1])} is missing.", loc)
     cause = error["msg"].removeprefix("Value error, ")
-    raise OpError(
-        "invalid_request", f"{quoted('.'.join(map(str, loc)))} is invalid: {cause[0].lower()}{cause[1:]}.", loc
-    )
+    detail = f"{quoted('.'.join(map(str, loc)))} is invalid: {cause[0].lower()}{cause[1:]}."
+    if error["type"] == "string_type" and loc[::2] == ("nodes", "inputs"):
+        detail += (
+            " A node's inputs are names. Give a constant a name among the graph's inputs, such as"
+            ' "inputs": {"two": 2}, or make it with a Constant node.'
+        )
+    raise OpError("invalid_request", detail, loc)
+
+
+def where_it_belongs(name: str) -> str:
+    """A sentence, led by a space, if `name` is a field that asks for a derivative. It stands in the wrong place."""
+    if name == "stop_gradients":
+        return " stop_gradients is a field of graphs and models. For one op, choose the inputs with wrt."
+    if name in Differentiation.__annotations__:
+        return f" {name} is a field at the top of a request to /gradient or /plan."
+    return f" {name} is a field at the top of a request." if name in ("tangents", "stacked") else ""

@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from app.engine.admission import OverloadedError, overloaded
+from app.envelope import PARAMETER_FIELDS, SUFFIXES
 from app.reply import Reply
 from ops.core.errors import KernelError, NotFoundError, OpError, Place
 from ops.runtime.budget import AbandonedError
@@ -66,9 +67,11 @@ def _in_protocol(field: str, *inner: str | int) -> Place:
     """A place in a /v1 envelope, in the words of the /v2 request that it was made from."""
     if inner[1:] == ("dtype",):
         inner = (inner[0], "datatype")
-    if field == "output_grads" and inner:
-        return ("inputs", f"{inner[0]}_grad", *inner[1:])
-    renamed = {"attrs": ("parameters", *inner), "num_outputs": ("parameters", field), "wrt": ("outputs",)}
+    if field in ("output_grads", "tangents") and inner:
+        return ("inputs", f"{inner[0]}{SUFFIXES['tangents' if field == 'tangents' else 'gradients']}", *inner[1:])
+    if field in ("num_outputs", *PARAMETER_FIELDS):
+        return ("parameters", field)
+    renamed = {"attrs": ("parameters", *inner), "wrt": ("outputs",)}
     return renamed.get(field, (field, *inner))
 
 

@@ -6,6 +6,8 @@ from opserve.dtypes import Array
 
 Verb = Literal["run", "gradient"]
 Arrays = dict[str, Array]
+Results = dict[str, Arrays]
+"""By the fields of a reply."""
 Description = dict[str, Any]
 
 
@@ -14,8 +16,8 @@ class Backend(Protocol):
 
     def describe(self, target: str) -> Description: ...
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Arrays, Arrays]:
-        """The outputs and the gradients. A graph's nodes are in the message."""
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
+        """A graph's nodes are in the message."""
 
 
 def is_graph_file(target: str) -> bool:

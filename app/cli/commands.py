@@ -37,6 +37,14 @@ Tensors = Annotated[
 Attrs = Annotated[list[str] | None, Option("--attr", "-a", metavar="NAME=VALUE", help="An op's attribute. Repeatable.")]
 NumOutputs = Annotated[int | None, Option(metavar="N", help="How many outputs an op should give.")]
 Select = Annotated[list[str] | None, Option(metavar="NAME", help="An output of a graph or model to give. Repeatable.")]
+Tangents = Annotated[
+    list[str] | None,
+    Option("--tangent", metavar="TENSOR", help="A direction in which an input moves. Repeatable."),
+]
+Stacked = Annotated[bool, Option("--stacked", help="Each --tangent, or else each --grad, has an extra first axis.")]
+Stops = Annotated[
+    list[str] | None, Option("--stop-gradient", metavar="NAME", help="A value that no derivative passes. Repeatable.")
+]
 Save = Annotated[Path | None, Option("--save", "-o", metavar="FILE", help="Write a .npz, .npy or .json file.")]
 
 # Without this, -1.5 would be taken for an option.
@@ -128,6 +136,9 @@ def run(
     target: Target,
     tensors: Tensors = None,
     attr: Attrs = None,
+    tangent: Tangents = None,
+    stacked: Stacked = False,
+    stop_gradient: Stops = None,
     num_outputs: NumOutputs = None,
     select: Select = None,
     save: Save = None,
@@ -141,13 +152,15 @@ def run(
     \b
     opserve run LeakyRelu "[-1, 0, 2]" -a alpha=0.1
     opserve run MatMul a.npy b.npy --save product.npy
+    opserve run Sin "[0, 1]" --tangent "[1, 1]"
     opserve run resnet18.onnx image=float32:cat.npy --json
     """
     from app.cli.choosing import backend_of
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
-        compute(backend, Call("run", target, tensors, attr, num_outputs, select), save, as_json)
+        call = Call("run", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient)
+        compute(backend, call, save, as_json)
 
 
 @cli.command(context_settings=_NEGATIVE_NUMBERS)
@@ -163,6 +176,15 @@ def gradient(
         list[str] | None, Option(metavar="NAME", help="An input to differentiate by; by default all. Repeatable.")
     ] = None,
     jacobian: Annotated[bool, Option("--jacobian", help="Give whole Jacobians of the one output.")] = False,
+    hessian: Annotated[
+        str | None, Option(metavar="full|diagonal|trace", help="Give second derivatives too; trace is the Laplacian.")
+    ] = None,
+    per_sample: Annotated[
+        bool, Option("--per-sample", help="Give a Jacobian or Hessian for each sample along axis 0.")
+    ] = False,
+    tangent: Tangents = None,
+    stacked: Stacked = False,
+    stop_gradient: Stops = None,
     num_outputs: NumOutputs = None,
     select: Select = None,
     save: Save = None,
@@ -177,12 +199,14 @@ def gradient(
     opserve gradient Tanh "[0.5, -2]"
     opserve gradient Mul A=a.npy B=3 --wrt A --grad dc.npy
     opserve gradient graph.json x=x.npy --jacobian --save result.npz
+    opserve gradient field.onnx points.npy --hessian trace --per-sample
     """
     from app.cli.choosing import backend_of
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
-        call = Call("gradient", target, tensors, attr, num_outputs, select, grad, wrt, jacobian)
+        call = Call("gradient", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient)
+        call = call._replace(output_grads=grad, wrt=wrt, jacobian=jacobian, hessian=hessian, per_sample=per_sample)
         compute(backend, call, save, as_json)
 
 

@@ -21,9 +21,14 @@ class Call(NamedTuple):
     attrs: list[str] | None
     num_outputs: int | None
     outputs: list[str] | None
+    tangents: list[str] | None
+    stacked: bool
+    stop_gradients: list[str] | None
     output_grads: list[str] | None = None
     wrt: list[str] | None = None
     jacobian: bool = False
+    hessian: str | None = None
+    per_sample: bool = False
 
 
 def compute(backend: Backend, call: Call, save: Path | None, as_json: bool) -> None:
@@ -31,11 +36,11 @@ def compute(backend: Backend, call: Call, save: Path | None, as_json: bool) -> N
         check_destination(save)
     message = _message(backend, call)
     with working(call.target):
-        outputs, gradients = backend.answer(call.target, call.verb, message)
+        results = backend.answer(call.target, call.verb, message)
     if save is not None:
-        save_results(save, outputs, gradients)
+        save_results(save, results)
     if as_json or save is None:
-        print_results(outputs, gradients, as_json)
+        print_results(results, as_json)
 
 
 def _message(backend: Backend, call: Call) -> dict[str, Any]:
@@ -48,23 +53,37 @@ def _message(backend: Backend, call: Call) -> dict[str, Any]:
     if named and isinstance(message.get("inputs"), dict):
         _refuse_unread(named, message)
         named = message["inputs"] | named
-    seeds, named_seeds = read_tensors(call.output_grads)
-    if seeds and named_seeds:
-        raise CommandError("Give every --grad by position, or every one by name.", MISUSED)
-    if call.jacobian or seeds or named_seeds:
-        # These two exclude each other, so either one here overrides both in a graph's file.
-        message = {field: value for field, value in message.items() if field not in ("output_grads", "jacobian")}
+    seeds, tangents = _directions(call.output_grads, "--grad"), _directions(call.tangents, "--tangent")
+    # A question that is asked here overrides those in a graph's file that do not go with it.
+    overridden: list[str] = []
+    if call.jacobian:
+        overridden = ["output_grads", "tangents", "stacked", "hessian"]
+    elif seeds or tangents or call.hessian:
+        overridden = ["jacobian"] if call.hessian or message.get("hessian") else ["jacobian", "per_sample"]
+    message = {field: value for field, value in message.items() if field not in overridden}
     typed = {
         "attrs": read_attrs(call.attrs),
         "outputs": call.outputs,
         "wrt": call.wrt,
         "jacobian": call.jacobian,
-        "output_grads": named_seeds or seeds,
+        "hessian": call.hessian,
+        "per_sample": call.per_sample,
+        "stacked": call.stacked,
+        "stop_gradients": call.stop_gradients,
+        "output_grads": seeds,
+        "tangents": tangents,
         # In a request several bare numbers may be meant as one list. Here they cannot be.
         "inputs": named or [{"data": x} if type(x) in (int, float, bool) else x for x in positional],
     }
     count = {} if call.num_outputs is None else {"num_outputs": call.num_outputs}
     return message | count | {field: value for field, value in typed.items() if value}
+
+
+def _directions(arguments: list[str] | None, option: str) -> list[Any] | dict[str, Any]:
+    positional, named = read_tensors(arguments)
+    if positional and named:
+        raise CommandError(f"Give every {option} by position, or every one by name.", MISUSED)
+    return named or positional
 
 
 def _by_name(positional: list[Any], named: dict[str, Any], ports: list[dict[str, Any]]) -> dict[str, Any]:
@@ -93,10 +112,12 @@ def _graph(file: str, verb: Verb) -> dict[str, Any]:
     request = read_json(file)
     if not isinstance(request, dict) or "nodes" not in request:
         raise CommandError(f'{file} is not a graph, which reads {{"nodes": […], "outputs": […]}}.', MISUSED)
-    for field in ("inputs", "output_grads"):
+    for field in ("inputs", "output_grads", "tangents"):
         if isinstance(tensors := request.get(field), dict):
             request[field] = {name: as_sent(tensor, f"{quoted(name)} in {file}") for name, tensor in tensors.items()}
         elif isinstance(tensors, list):
             request[field] = [as_sent(tensor, f"{field} in {file}") for tensor in tensors]
-    unused = Differentiation.__annotations__ if verb == "run" else {}
+    unused = [*Differentiation.__annotations__] if verb == "run" else []
+    if verb == "run" and request.get("output_grads") and not request.get("tangents"):
+        unused.append("stacked")
     return {field: value for field, value in request.items() if field not in unused}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from app.cli.backend import Arrays, Description, Verb, is_graph_file, is_model_file
+from app.cli.backend import Description, Results, Verb, is_graph_file, is_model_file
 from app.cli.failure import MISUSED, CommandError
 from app.describe import describe_model, describe_op, op_summaries
 from app.engine.jobs import graph_job, model_job, op_job
@@ -79,7 +79,7 @@ class Local:
             raise CommandError("A graph's file is its own description. Give an op or an .onnx file.", MISUSED)
         return describe_model(self._model(target)) if is_model_file(target) else describe_op(find(target))
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Arrays, Arrays]:
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
         if is_graph_file(target):
             job = graph_job(verb, message, _NO_LIMIT)
         elif is_model_file(target):
@@ -92,6 +92,4 @@ class Local:
         except OpError as error:
             job.locate(error)
             raise
-        count = len(plan.outputs)
-        outputs, gradients = results[:count], results[count:]
-        return dict(zip(plan.outputs, outputs, strict=True)), dict(zip(plan.gradients, gradients, strict=True))
+        return {field: dict(named) for field, named in plan.by_field(results).items()}

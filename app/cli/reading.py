@@ -152,6 +152,8 @@ def read_tensors(arguments: list[str] | None) -> tuple[list[Any], dict[str, Any]
 
 
 def _read_argument(argument: str) -> list[tuple[str | None, Any]]:
+    if argument.partition("=")[0] in ("--grad", "-g", "--wrt", "--jacobian", "--hessian", "--per-sample"):
+        raise _misuse(f"{quoted(argument)} is an option of `opserve gradient`.")
     if re.match(r"--|-(?!Infinity)[A-Za-z]", argument):
         raise _misuse(f"There is no option {quoted(argument)}. An attribute is given as -a NAME=VALUE.")
     parts = _ARGUMENT.fullmatch(argument)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from app.cli.backend import Arrays, Description, Verb, is_graph_file, is_model_file
+from app.cli.backend import Description, Results, Verb, is_graph_file, is_model_file
 from app.cli.failure import MISUSED, UNREACHABLE, CommandError
 from opserve import AccessError, ArgumentError, Client, StatusError, TransportError
 
@@ -28,11 +28,11 @@ class Remote:
     def describe(self, target: str) -> Description:
         return (self._client.model(target) if self._is_model(target) else self._client.op(target)).describe()
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Arrays, Arrays]:
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
         path = "/v1/graph"
         if not is_graph_file(target):
             path = f"/v1/{'models' if self._is_model(target) else 'ops'}/{quote(target, safe='', errors='replace')}"
-        return self._client.post(path if verb == "run" else f"{path}/{verb}", message)
+        return self._client.post(path if verb == "run" else f"{path}/{verb}", message).fields()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Outputs and gradients, printed or saved."""
+"""Outputs and derivatives, printed or saved."""
 
 import shutil
 import sys
@@ -8,33 +8,42 @@ from typing import Any
 
 import numpy as np
 
-from app.cli.backend import Arrays
+from app.cli.backend import Results
 from app.cli.failure import MISUSED, CommandError, printable
+from app.envelope import SUFFIXES
 from opserve.dtypes import NAMES, Array, widened
 from opserve.packing import Chunks, pack_json
 from opserve.wire import describe_tensor
+
+_LABELS = {
+    "outputs": "",
+    "gradients": "gradient of ",
+    "tangents": "tangent of ",
+    "gradient_tangents": "tangent of the gradient of ",
+    "hessians": "hessian of ",
+}
 
 
 def named_tensor(name: str, array: Array) -> dict[str, Any]:
     return {"name": name, **describe_tensor(array)}
 
 
-def _reply(outputs: Arrays, gradients: Arrays) -> Chunks:
+def _reply(results: Results) -> Chunks:
     """What the service would answer in JSON numbers."""
-    parts = {"outputs": outputs, "gradients": gradients} if gradients else {"outputs": outputs}
-    reply = {part: [named_tensor(*item) for item in arrays.items()] for part, arrays in parts.items()}
+    reply = {part: [named_tensor(*item) for item in arrays.items()] for part, arrays in results.items()}
     return [*pack_json(reply, as_lists=True), b"\n"]
 
 
-def print_results(outputs: Arrays, gradients: Arrays, as_json: bool) -> None:
+def print_results(results: Results, as_json: bool) -> None:
     if as_json:
-        sys.stdout.buffer.writelines(_reply(outputs, gradients))
+        sys.stdout.buffer.writelines(_reply(results))
         sys.stdout.flush()
         return
     width = shutil.get_terminal_size().columns
-    for label, array in [*outputs.items(), *((f"gradient of {name}", x) for name, x in gradients.items())]:
-        print(f"{printable(label)}: {NAMES[array.dtype]} {list(array.shape)}")
-        print(np.array2string(array.astype(widened(array.dtype), copy=False), width, separator=", "))
+    for field, arrays in results.items():
+        for name, array in arrays.items():
+            print(f"{_LABELS[field]}{printable(name)}: {NAMES[array.dtype]} {list(array.shape)}")
+            print(np.array2string(array.astype(widened(array.dtype), copy=False), width, separator=", "))
 
 
 def check_destination(path: Path) -> None:
@@ -45,19 +54,20 @@ def check_destination(path: Path) -> None:
         raise CommandError(f"Cannot write {path}: there is no folder {path.parent}.", MISUSED)
 
 
-def save_results(path: Path, outputs: Arrays, gradients: Arrays) -> None:
+def save_results(path: Path, results: Results) -> None:
     if path.suffix.lower() == ".json":
         with path.open("wb") as file:
-            file.writelines(_reply(outputs, gradients))
+            file.writelines(_reply(results))
     elif path.suffix.lower() == ".npy":
-        if len(wanted := gradients or outputs) != 1:
+        # The last field is the highest derivative that was asked for.
+        if len(wanted := [*results.values()][-1]) != 1:
             raise CommandError(f"A .npy file holds one array, but there are {len(wanted)}. Save a .npz.", MISUSED)
         with path.open("wb") as file:
             np.save(file, next(iter(wanted.values())))
     else:
-        arrays = outputs | {f"{name}_grad": array for name, array in gradients.items()}
-        if len(arrays) < len(outputs) + len(gradients):
-            raise CommandError("An output has the name that a gradient takes in a .npz. Save a .json.", MISUSED)
+        arrays = {name + end: x for field, end in SUFFIXES.items() for name, x in results.get(field, {}).items()}
+        if len(arrays) < sum(map(len, results.values())):
+            raise CommandError("An output has the name that a derivative takes in a .npz. Save a .json.", MISUSED)
         # np.savez takes the names as keywords, and would mistake an output called "file" for its own.
         with zipfile.ZipFile(path, "w") as archive:
             for name, array in arrays.items():

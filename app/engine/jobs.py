@@ -26,6 +26,7 @@ VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
 
 _graphs: BoundedCache[Graph] = BoundedCache(32 << 20)
 _JUST_RUN = Wanted()
+_MAY_NAME_INTERNALS = [("wrt",), ("outputs",), ("tangents",), ("stop_gradients",)]
 _WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
 
 
@@ -36,8 +37,9 @@ class Job:
     wanted: Wanted
     inputs: dict[str, Given]
     seeds: dict[Key, Given]
+    tangents: dict[Key, Given]
     sent: list[Any]
-    """The inputs and then the output gradients, in their wire form."""
+    """The inputs, the output gradients and then the tangents, in their wire form."""
     encoding: str | None
     """What the caller asked for."""
     positional: bool
@@ -49,14 +51,14 @@ class Job:
     """False if the reply holds something that no other request will ask for."""
 
     def feeds(self) -> list[Given]:
-        return [*self.inputs.values(), *self.seeds.values()]
+        return [*self.inputs.values(), *self.seeds.values(), *self.tangents.values()]
 
     def plan_key(self) -> Hashable:
-        return plan_key(self.graph, self.wanted, self.inputs, self.seeds)
+        return plan_key(self.graph, self.wanted, self.inputs, self.seeds, self.tangents)
 
     def plan(self, budget: Budget) -> Plan:
         try:
-            return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget)
+            return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget, self.tangents)
         except OpError as error:
             if error.code != "data_needed" or not self.undecoded:
                 raise
@@ -68,7 +70,7 @@ class Job:
         return self.plan(budget)
 
     def run(self, plan: Plan) -> list[Array]:
-        """The outputs and then the gradients. The job owns its inputs, and may overwrite them."""
+        """The results, field by field. The job owns its inputs, and may overwrite them."""
         if self.verb == "plan":
             return []
         feeds = self.feeds()
@@ -78,6 +80,9 @@ class Job:
 
     def locate(self, error: OpError) -> None:
         """Make the error point at an input the way that the caller wrote it: by position or by name."""
+        if error.code == "unknown_name" and self.graph.hides_internals and error.loc[:1] in _MAY_NAME_INTERNALS:
+            # Whether or not the name is a hidden one, which the caller may not learn.
+            error.detail += " A model's weights and inner values can be named only with --expose-internals."
         if len(error.loc) > 1 and error.loc[0] == "inputs":
             names = self.graph.inputs
             keys: Mapping[Any, Key] = names if self.positional else {value: name for name, value in names.items()}
@@ -98,9 +103,18 @@ def op_job(op: Op, verb: Verb, message: Any) -> Job:
     present = tuple([key is not None for key in keys])
     identity = (op, present, _fingerprint(attrs, ("attrs",)) if attrs else b"", count)
     graph = _graphs.get(identity) or _remembered(
-        identity, len(identity[2]), lambda: graph_of_op(op, present, _with_tensors(op, attrs, ("attrs",)), count)
+        identity, len(identity[2]), lambda: _op_graph(op, present, attrs, count)
     )
     return _job(verb, graph, fields, given, {name: keys[index] for name, index in graph.inputs.items()})
+
+
+def _op_graph(op: Op, present: Sequence[bool], attrs: dict[str, Any] | None, count: int | None) -> Graph:
+    try:
+        return graph_of_op(op, present, _with_tensors(op, attrs, ("attrs",)), count)
+    except OpError as error:
+        if error.code == "unknown_attribute":
+            error.detail += envelope.where_it_belongs(str(error.loc[-1]))
+        raise
 
 
 def graph_job(verb: Verb, message: Any, max_nodes: int) -> Job:
@@ -146,23 +160,41 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
             inputs[name] = read(tensor, loc)
         sent.append(tensor)
     seeds: dict[Key, Given] = {}
-    outputs = None if fields.get("outputs") is None else tuple(fields["outputs"])
-    wanted = _JUST_RUN if outputs is None else Wanted(outputs)
-    if verb != "run":
-        upstream, wrt, jacobian = _collection(fields, "output_grads"), fields.get("wrt"), bool(fields.get("jacobian"))
-        for key, tensor in enumerate(upstream) if type(upstream) is list else upstream.items():
-            if tensor is not None:
-                seeds[key] = read(tensor, ("output_grads", key))
-                sent.append(tensor)
-        # A plan covers the backward pass too if it is asked with any of a gradient's fields.
-        gradients_only = bool(fields.get("gradients_only"))
-        if verb == "gradient" or seeds or jacobian or gradients_only or wrt is not None:
-            wanted = Wanted(outputs, True, None if wrt is None else tuple(wrt), jacobian, gradients_only)
-    return Job(verb, graph, wanted, inputs, seeds, sent, fields.get("encoding"), type(given) is list, undecoded)
+    tangents: dict[Key, Given] = {}
+    for field, directions in (("output_grads", seeds), ("tangents", tangents)):
+        if field in fields:
+            tensors = _collection(fields, field)
+            for key, tensor in enumerate(tensors) if type(tensors) is list else tensors.items():
+                if tensor is not None:
+                    directions[key] = read(tensor, (field, key))
+                    sent.append(tensor)
+    wanted, positional = _wanted(verb, fields, bool(seeds)), type(given) is list
+    return Job(verb, graph, wanted, inputs, seeds, tangents, sent, fields.get("encoding"), positional, undecoded)
+
+
+def _wanted(verb: Verb, fields: Any, has_seeds: bool) -> Wanted:
+    if verb == "run" and len(fields) == 1 and "inputs" in fields:
+        return _JUST_RUN
+    outputs, wrt, hessian = fields.get("outputs"), fields.get("wrt"), fields.get("hessian")
+    jacobian, gradients_only = bool(fields.get("jacobian")), bool(fields.get("gradients_only"))
+    per_sample = bool(fields.get("per_sample"))
+    # A plan covers the backward pass too if it is asked with any field that only a gradient has.
+    differentiate = verb == "gradient" or any((has_seeds, wrt is not None, jacobian, gradients_only, hessian))
+    return Wanted(
+        outputs=None if outputs is None else tuple(outputs),
+        differentiate=differentiate,
+        wrt=None if wrt is None else tuple(wrt),
+        jacobian=jacobian,
+        gradients_only=gradients_only,
+        stacked=bool(fields.get("stacked")),
+        hessian=hessian,
+        per_sample=per_sample,
+        stop_gradients=tuple(fields.get("stop_gradients") or ()),
+    )
 
 
 def _collection(fields: Any, field: str) -> Any:
-    """The tensors in `inputs` or `output_grads`, as a list or by name."""
+    """The tensors in `inputs`, `output_grads` or `tangents`, as a list or by name."""
     tensors = fields.get(field)
     if tensors is None:
         return []
@@ -201,7 +233,8 @@ def _keys_by_position(op: Op, given: dict[str, Any]) -> list[Key | None]:
         if position is None or position > len(given) + len(op.inputs) or (position < len(keys) and keys[position]):
             names = [port.name + "_0" * port.variadic for port in op.inputs]
             listed = ", ".join(names) + " and so on" * any(port.variadic for port in op.inputs) or "none"
-            detail = f"{op.name} has no input {quoted(name)}.{suggestion(name, names)} Its inputs are {listed}."
+            hint = " It is an attribute: give it in attrs." if name in op.attrs else suggestion(name, names)
+            detail = f"{op.name} has no input {quoted(name)}.{hint} Its inputs are {listed}."
             raise OpError("unknown_name", detail, ("inputs", name))
         if tensor is not None:
             keys += [None] * (position + 1 - len(keys))

@@ -123,7 +123,7 @@ class Task(Generic[Answer]):
         return write(results)
 
     def _make_plan(self, job: Job) -> Plan:
-        differentiate, nodes = job.wanted.differentiate, job.graph.nodes
+        differentiate, nodes = job.wanted.differentiate or bool(job.tangents), job.graph.nodes
         edges = sum(len(node.inputs) + (len(node.outputs) or job.graph.output_count or 1) for node in nodes)
         edges += len(job.wanted.wrt or ()) + len(job.wanted.outputs or job.graph.outputs)
         objects, thread, started = self._objects, threading.get_ident(), time.thread_time()

@@ -101,7 +101,7 @@ class Layouts:
 
 def _locate(body: bytes, job: Job, plan: Plan) -> tuple[list[tuple[int, int, bytes]], list[Slot | Array]] | None:
     """The literals and feeds of a layout, or None if the place of some tensor's data is not certain."""
-    deciding = [name in job.graph.deciding for name in job.inputs] + [False] * len(job.seeds)
+    deciding = [name in job.graph.deciding for name in job.inputs] + [False] * (len(job.sent) - len(job.inputs))
     feeds: list[Slot | Array] = []
     sought: list[tuple[int, bytes | memoryview]] = []
     for given, sent, dtype, decides in zip(job.feeds(), job.sent, plan.feeds, deciding, strict=True):

@@ -1,5 +1,6 @@
 """The inference operations under /v2. FastAPI describes the protocol's other routes."""
 
+from app.envelope import PARAMETER_FIELDS
 from app.openapi.shared import (
     COUNT,
     SHAPE,
@@ -19,7 +20,8 @@ from opserve.dtypes import PROTOCOL_NAMES
 
 _DESCRIPTION = """\
 Every op and loaded model is a model of the same name. `NAME.gradient` also takes `<output>_grad` for each output,
-and gives `<input>_grad` for each differentiable input.
+and gives `<input>_grad` for each differentiable input. With an `<input>_tangent`, the reply gains `<output>_tangent`
+and `<input>_grad_tangent`. With the parameter `hessian`, it gains `<input>_hessian`.
 """
 _EXAMPLE = {"inputs": [{"name": "input", "datatype": "FP32", "shape": [3], "data": [0.5, -1, 2]}]}
 _HEADER_LENGTH = infer.HEADER_LENGTH.decode().title()
@@ -43,7 +45,10 @@ def schemas() -> dict[str, Schema]:
             infer.InferenceRequest,
             inputs=array(ref("InferenceInput")),
             outputs=array(ref("RequestedOutput")),
-            parameters=described(record({}, others=True), "An op's attributes, with lists as JSON text."),
+            parameters=described(
+                record({}, others=True),
+                f"An op's attributes, and the fields {', '.join(PARAMETER_FIELDS)}. Lists are JSON text.",
+            ),
         ),
         "InferenceOutput": reply(
             {"name": TEXT, **tensor, "parameters": reply({"binary_data_size": COUNT})}, optional=["data", "parameters"]

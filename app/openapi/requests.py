@@ -12,6 +12,7 @@ _ARGUMENTS: Schema = {"anyOf": [ref("ArgumentMap"), ref("ArgumentList")]}
 _OPEN_FIELDS = {
     "inputs": _ARGUMENTS,
     "output_grads": _ARGUMENTS,
+    "tangents": _ARGUMENTS,
     "wrt": array(NAME_OR_POSITION),
     "attrs": ref("Attributes"),
     "nodes": array(ref("Node")),
@@ -24,6 +25,11 @@ _FIELD_DOCS = {
     "wrt": "The inputs to differentiate by, as names or positions. By default all that are differentiable.",
     "gradients_only": "Leave the outputs out of the reply, and compute them only as far as the gradients need.",
     "jacobian": "Give whole Jacobians of one output, each of its shape followed by the input's.",
+    "tangents": "A direction for some inputs, each of its dtype and shape. The reply says how the results move.",
+    "stacked": "Each of `tangents` or, if there are none, of `output_grads` has an extra first axis of one length.",
+    "hessian": "Give the second derivatives of the scalar whose gradient is taken: all, their diagonal, or its sum.",
+    "per_sample": "With `jacobian` or `hessian`: axis 0 holds independent samples, and each gets its own.",
+    "stop_gradients": "The names of values through which no derivative passes.",
 }
 _ATTRIBUTE_TYPES: dict[str, Schema] = {
     "float": {"type": "number"},

@@ -71,6 +71,19 @@ _DATA = described(
     'Among numbers, "NaN", "Infinity" and "-Infinity" are text, and an int64 may be decimal text.',
 )
 _NAMED = {"name": TEXT, "dtype": ref("DType"), "shape": SHAPE}
+_RESULT_DOCS = {
+    "outputs": "The values.",
+    "gradients": "A gradient or a Jacobian for each `wrt`. In a plan, if a field of the request needs them.",
+    "tangents": "With `tangents`: the Jacobian-vector product of each float output.",
+    "gradient_tangents": "With `tangents`: the Hessian-vector product for each gradient.",
+    "hessians": "With `hessian`: one for each `wrt`, or for each pair of them, named `a,b`, if they are full.",
+}
+_ON_REQUEST = ("tangents", "gradient_tangents", "hessians")
+
+
+def _results(tensor: str, *fields: str) -> dict[str, Schema]:
+    return {field: described(array(ref(tensor)), _RESULT_DOCS[field]) for field in fields}
+
 
 SCHEMAS: dict[str, Schema] = {
     "DType": {"type": "string", "enum": list(BY_NAME)},
@@ -88,17 +101,16 @@ SCHEMAS: dict[str, Schema] = {
     "NamedTensor": reply(_NAMED | {"data": _DATA}),
     "PlannedTensor": reply(_NAMED),
     "Cost": reply(dict.fromkeys(Cost._fields, COUNT)),
-    "RunReply": reply({"outputs": array(ref("NamedTensor"))}),
-    "GradientReply": reply({"outputs": array(ref("NamedTensor")), "gradients": array(ref("NamedTensor"))}),
+    "RunReply": reply(_results("NamedTensor", "outputs", "tangents"), optional=_ON_REQUEST),
+    "GradientReply": reply(_results("NamedTensor", *_RESULT_DOCS), optional=_ON_REQUEST),
     "PlanReply": reply(
         {
-            "outputs": array(ref("PlannedTensor")),
-            "gradients": described(array(ref("PlannedTensor")), "If the request has any of a gradient's fields."),
+            **_results("PlannedTensor", *_RESULT_DOCS),
             "cost": ref("Cost"),
             "memory": described(COUNT, "Bytes at the peak, which OPSERVE_MAX_MEMORY limits."),
             "work": described(COUNT, "Time in flops of a matrix product, which OPSERVE_MAX_WORK limits."),
         },
-        optional=["gradients"],
+        optional=["gradients", *_ON_REQUEST],
     ),
     "Problem": reply(
         {

@@ -47,15 +47,12 @@ def _replies_in_msgpack(accept: bytes, sent_msgpack: bool) -> bool:
 
 def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str, Any]:
     """The reply's message, with each tensor's data not yet encoded."""
-    tensors: list[dict[str, Any]] = [
-        {"name": name, "dtype": NAMES[dtype], "shape": shape}
-        for name, (dtype, shape) in zip(plan.outputs + plan.gradients, plan.results)  # noqa: B905
-    ]
+    tensors: list[dict[str, Any]] = [{"dtype": NAMES[dtype], "shape": shape} for dtype, shape in plan.results]
     for tensor, result in zip(tensors, results):  # noqa: B905
         tensor["data"] = result
-    answer: dict[str, Any] = {"outputs": tensors}
-    if job.wanted.differentiate:
-        answer = {"outputs": tensors[: len(plan.outputs)], "gradients": tensors[len(plan.outputs) :]}
+    answer: dict[str, Any] = {
+        field: [{"name": name, **tensor} for name, tensor in named] for field, named in plan.by_field(tensors).items()
+    }
     if job.verb == "plan":
         # Counts past int64 can only come from absurd shapes, and neither format holds them.
         answer["cost"] = {name: min(count, 2**63 - 1) for name, count in plan.cost._asdict().items()}

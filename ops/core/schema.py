@@ -121,7 +121,10 @@ class Op:
         for name in given:
             if name not in self.attrs:
                 known = f"Its attributes are {', '.join(self.attrs)}." if self.attrs else "It takes none."
-                detail = f"{self.name} has no attribute {quoted(name)}.{suggestion(name, self.attrs)} {known}"
+                hint = suggestion(name, self.attrs)
+                if (position := self.input_position(name)) is not None:
+                    hint = f" It is an input: give it among the inputs, at position {position}, counted from 0."
+                detail = f"{self.name} has no attribute {quoted(name)}.{hint} {known}"
                 raise OpError("unknown_attribute", detail, ("attrs", name))
         attrs = {}
         for name, attribute in self.attrs.items():

@@ -75,6 +75,8 @@ class Graph:
     widened: dict[int, int] = field(default_factory=dict)
     """For a half-precision weight, the weight that holds it as float32."""
     declared: dict[str, Declared] = field(default_factory=dict)
+    hides_internals: bool = False
+    """Whether `names` leaves out a model's weights and inner values."""
     op: Op | None = None
     """Set if the graph is one call of this op. Its node's outputs are then numbered when the shapes are known."""
     output_count: int | None = None

@@ -84,5 +84,5 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
     if missing := [name for name in visible if name not in graph.names]:
         raise ModelError(f"No node gives {quoted(missing[0])}.")
     names = {name: graph.names[name] for name in visible}
-    graph = dataclasses.replace(graph, names=names, declared=declared)
+    graph = dataclasses.replace(graph, names=names, declared=declared, hides_internals=not expose_internals)
     return with_widened(folded(graph, keep_nodes=expose_internals))

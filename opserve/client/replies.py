@@ -13,11 +13,27 @@ from opserve.wire import from_bytes, read_dtype
 _COPIED_BYTES = 16_384
 
 
-class Result(NamedTuple):
-    """Arrays by name, in the order asked for."""
-
+class _Pair(NamedTuple):
     outputs: dict[str, Array]
     gradients: dict[str, Array]
+
+
+class Result(_Pair):
+    """Arrays by name, in the order asked for. A field that was not asked for is empty.
+
+    It unpacks as `outputs, gradients`, whatever else it holds.
+    """
+
+    tangents: dict[str, Array]
+    gradient_tangents: dict[str, Array]
+    hessians: dict[str, Array]
+
+    def fields(self) -> dict[str, dict[str, Array]]:
+        """The outputs, and each other field that holds anything."""
+        return {name: arrays for name, arrays in (self._asdict() | vars(self)).items() if arrays or name == "outputs"}
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(f'{name}={arrays}' for name, arrays in self.fields().items())})"
 
 
 class Cost(NamedTuple):
@@ -35,6 +51,9 @@ class Plan(NamedTuple):
     cost: Cost
     memory: int
     work: int
+    tangents: dict[str, Spec]
+    gradient_tangents: dict[str, Spec]
+    hessians: dict[str, Spec]
 
 
 class _Header(msgspec.Struct):
@@ -50,6 +69,9 @@ class _Tensor(_Header):
 class _Answer(msgspec.Struct):
     outputs: list[_Tensor]
     gradients: list[_Tensor] = []
+    tangents: list[_Tensor] = []
+    gradient_tangents: list[_Tensor] = []
+    hessians: list[_Tensor] = []
 
 
 class _Planned(msgspec.Struct):
@@ -58,6 +80,9 @@ class _Planned(msgspec.Struct):
     memory: int
     work: int
     gradients: list[_Header] = []
+    tangents: list[_Header] = []
+    gradient_tangents: list[_Header] = []
+    hessians: list[_Header] = []
 
 
 _decode_answer = msgspec.msgpack.Decoder(_Answer).decode
@@ -66,14 +91,15 @@ _decode_answer = msgspec.msgpack.Decoder(_Answer).decode
 def read_result(body: memoryview) -> Result:
     """Large arrays are views of `body`, which must be writable."""
     answer = _decode_answer(body)
-    return Result(
-        {tensor.name: _array(tensor, body) for tensor in answer.outputs},
-        {tensor.name: _array(tensor, body) for tensor in answer.gradients},
-    )
+    result = Result(_arrays(answer.outputs, body), _arrays(answer.gradients, body))
+    result.tangents = _arrays(answer.tangents, body)
+    result.gradient_tangents = _arrays(answer.gradient_tangents, body)
+    result.hessians = _arrays(answer.hessians, body)
+    return result
 
 
 def read_outputs(body: memoryview) -> dict[str, Array]:
-    return read_result(body).outputs
+    return _arrays(_decode_answer(body).outputs, body)
 
 
 def read_values(body: memoryview) -> Any:
@@ -83,15 +109,20 @@ def read_values(body: memoryview) -> Any:
 
 def read_plan(body: memoryview) -> Plan:
     planned = msgspec.msgpack.decode(body, type=_Planned)
-    outputs, gradients = (
-        {header.name: Spec(read_dtype(header.dtype, ()), header.shape) for header in headers}
-        for headers in (planned.outputs, planned.gradients)
-    )
-    return Plan(outputs, gradients, Cost(*(planned.cost[name] for name in Cost._fields)), planned.memory, planned.work)
+    specs = {
+        field: {header.name: Spec(read_dtype(header.dtype, ()), header.shape) for header in getattr(planned, field)}
+        for field in _Answer.__struct_fields__
+    }
+    cost = Cost(*(planned.cost[name] for name in Cost._fields))
+    return Plan(**specs, cost=cost, memory=planned.memory, work=planned.work)
 
 
 def read_document(body: memoryview) -> dict[str, Any]:
     return msgspec.json.decode(body, type=dict[str, Any])
+
+
+def _arrays(tensors: list[_Tensor], body: memoryview) -> dict[str, Array]:
+    return {tensor.name: _array(tensor, body) for tensor in tensors}
 
 
 def _array(tensor: _Tensor, body: memoryview) -> Array:

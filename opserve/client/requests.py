@@ -90,4 +90,4 @@ def _builtin(value: Any) -> Any:
     return value.tolist()
 
 
-_WRITERS = {"inputs": _tensors, "output_grads": _tensors, "attrs": _attrs, "nodes": _nodes}
+_WRITERS = {"inputs": _tensors, "output_grads": _tensors, "tangents": _tensors, "attrs": _attrs, "nodes": _nodes}

@@ -4,7 +4,7 @@ The type parameters are what each verb returns: a value from `Client`, and a cor
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from opserve.client.errors import ArgumentError
 from opserve.client.replies import read_document, read_outputs, read_plan, read_result, read_values
@@ -21,6 +21,13 @@ Reader = Callable[[memoryview], Any]
 Ask = Callable[[str, Message | None, Reader], Any]
 """Sends the message to a path, or gets the path if there is none, and reads the reply."""
 Wrt = str | int | Sequence[str | int] | None
+Hessian = Literal["full", "diagonal", "trace"]
+
+_VERBS_TAKING = {
+    **dict.fromkeys(("output_grads", "wrt", "jacobian", "hessian", "per_sample", "gradients_only"), "gradient()"),
+    **dict.fromkeys(("tangents", "stacked"), "jvp(), hvp() and gradient()"),
+}
+"""The keywords that ask for a derivative, each with the verbs that take it."""
 
 
 class Target(Generic[Values, Outputs, Gradients, Planned]):
@@ -48,32 +55,62 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         *inputs: Any,
         output_grads: Any = None,
         wrt: Wrt = None,
+        tangents: Any = None,
+        stacked: bool = False,
         jacobian: bool = False,
+        hessian: Hessian | None = None,
+        per_sample: bool = False,
         gradients_only: bool = False,
         **keywords: Any,
     ) -> Gradients:
         """The outputs, and the gradients of `wrt`: by default, of every differentiable input.
 
         `output_grads` is one array, a list or a dict by name. Without it the gradient is that of the outputs' sum.
-        With `jacobian`, each gradient is a whole Jacobian: the output's shape followed by the input's.
+        `tangents`, `jacobian` and `hessian` ask for what `hvp` and the verbs of those names give.
+        With `stacked`, each tangent or, if there are none, each output gradient has an extra first axis.
+        With `per_sample`, axis 0 holds independent samples, and each gets its own Jacobian or Hessian.
         `gradients_only` leaves the outputs out, which saves computing and sending them.
         """
-        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian, gradients_only))
+        question = _question(
+            wrt=wrt,
+            stacked=stacked,
+            jacobian=jacobian,
+            hessian=hessian,
+            per_sample=per_sample,
+            gradients_only=gradients_only,
+            output_grads=output_grads,
+            tangents=tangents,
+        )
+        message = self._message(inputs, keywords, question)
         return cast(Gradients, self._ask(f"{self._path}/gradient", message, read_result))
 
-    def plan(
-        self,
-        /,
-        *inputs: Any,
-        output_grads: Any = None,
-        wrt: Wrt = None,
-        jacobian: bool = False,
-        gradients_only: bool = False,
-        **keywords: Any,
-    ) -> Planned:
-        """Shapes and cost, with nothing computed. A `Spec` can stand for an input. `wrt` adds the backward pass."""
-        message = self._message(inputs, keywords, _question(output_grads, wrt, jacobian, gradients_only))
-        return cast(Planned, self._ask(f"{self._path}/plan", message, read_plan))
+    def jvp(self, /, *inputs: Any, tangents: Any, stacked: bool = False, **keywords: Any) -> Gradients:
+        """The outputs, and in `tangents` how each moves as the inputs move along theirs: Jacobian-vector products.
+
+        `tangents` is one array, a list or a dict by name. Inputs that it leaves out stand still.
+        """
+        message = self._message(inputs, keywords, _question(stacked=stacked, tangents=_required(tangents)))
+        return cast(Gradients, self._ask(self._path, message, read_result))
+
+    def hvp(self, /, *inputs: Any, tangents: Any, **keywords: Any) -> Gradients:
+        """What `gradient` and `jvp` give, and Hessian-vector products in `gradient_tangents`."""
+        return self.gradient(*inputs, tangents=_required(tangents), **keywords)
+
+    def jacobian(self, /, *inputs: Any, **keywords: Any) -> Gradients:
+        """The one output, and in `gradients` its Jacobians, each of its shape followed by the input's."""
+        return self.gradient(*inputs, **{"jacobian": True, **keywords})
+
+    def hessian(self, /, *inputs: Any, hessian: Hessian = "full", **keywords: Any) -> Gradients:
+        """What `gradient` gives, and in `hessians` the second derivatives: all, their diagonal, or its sum."""
+        return self.gradient(*inputs, hessian=hessian, **keywords)
+
+    def plan(self, /, *inputs: Any, **keywords: Any) -> Planned:
+        """Shapes and cost, with nothing computed. A `Spec` can stand for a tensor.
+
+        It takes the keywords of `gradient`. `wrt`, or any other that `jvp` lacks, adds the backward pass.
+        """
+        question = _question(**{field: keywords.pop(field) for field in _VERBS_TAKING if field in keywords})
+        return cast(Planned, self._ask(f"{self._path}/plan", self._message(inputs, keywords, question), read_plan))
 
     def _message(self, inputs: tuple[Any, ...], keywords: dict[str, Any], question: Message) -> Message:
         given = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], dict) else inputs
@@ -81,8 +118,15 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         return {**self._fields, **question, **self._arguments(given, keywords)}
 
     def _arguments(self, inputs: Any, keywords: dict[str, Any]) -> Message:
-        """Keywords are inputs by name, but for `outputs`, which chooses the outputs."""
-        chosen = {} if (outputs := keywords.pop("outputs", None)) is None else {"outputs": listed(outputs)}
+        """Keywords are inputs by name, but for `outputs`, which chooses the outputs, and `stop_gradients`."""
+        names = {field: keywords.pop(field, None) for field in ("outputs", "stop_gradients")}
+        chosen = {field: listed(value) for field, value in names.items() if value is not None}
+        for name in keywords:
+            if name in _VERBS_TAKING:
+                raise ArgumentError(
+                    f"{name}= is a keyword of {_VERBS_TAKING[name]}, not of this verb. "
+                    "An input of that name goes in a dict."
+                )
         if type(inputs) is not tuple or not inputs:
             return {**chosen, "inputs": dict(inputs) | keywords}
         if keywords:
@@ -105,5 +149,15 @@ class Op(Named[Values, Outputs, Gradients, Planned, Document]):
         return {"num_outputs": keywords.pop("num_outputs", None), "attrs": keywords, "inputs": inputs}
 
 
-def _question(output_grads: Any, wrt: Wrt, jacobian: bool, gradients_only: bool) -> Message:
-    return {"wrt": listed(wrt), "jacobian": jacobian, "gradients_only": gradients_only, "output_grads": output_grads}
+def _question(wrt: Wrt = None, **fields: Any) -> Message:
+    fields = {"wrt": listed(wrt), **fields}
+    return {field: value for field, value in fields.items() if value is not None and value is not False}
+
+
+def _required(tangents: Any) -> Any:
+    given = (
+        tangents.values() if isinstance(tangents, dict) else tangents if type(tangents) in (list, tuple) else [tangents]
+    )
+    if all(tangent is None for tangent in given):
+        raise ArgumentError("tangents holds no direction. Give one for at least one input.")
+    return tangents

@@ -321,3 +321,26 @@ def test_a_terminal_sees_progress_and_the_pipe_stays_clean():
         finished = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=stderr, check=True)
         assert b"0/1" in terminal.read(4096)
     assert json.loads(finished.stdout)["ops"] == [{"name": "Neg", "passed": True, "failures": {}}]
+
+
+def test_tangents_and_hessians_are_printed_and_saved(anywhere):
+    assert_allclose(
+        anywhere("run Exp [0,1] --tangent [[1,0],[0,2]] --stacked --json").arrays("tangents")["output"],
+        [[1, 0], [0, 2 * np.e]],
+    )
+    assert "hessian of input: float64 []\n2." in anywhere("gradient Exp [0,0] --hessian trace").out
+    assert anywhere("gradient Mul A=[1,2] B=[3,4] --tangent B=[1,-1] --wrt A --hessian diagonal -o all.npz").code == 0
+    with np.load("all.npz") as saved:
+        expected = {"C": [3, 8], "A_grad": [3, 4], "C_tangent": [1, -2], "A_grad_tangent": [1, -1], "A_hessian": [0, 0]}
+        assert {name: array.tolist() for name, array in saved.items()} == expected
+    assert anywhere("gradient Exp [[0,0],[1,1]] --hessian trace --per-sample -o laplacians.npy").code == 0
+    assert_allclose(np.load("laplacians.npy"), [2, 2 * np.e])
+    assert "'full', 'diagonal' or 'trace'" in anywhere("gradient Exp 1 --hessian all").err
+
+
+def test_the_command_line_overrides_the_question_in_a_graphs_file(anywhere):
+    Path("graph.json").write_text(json.dumps(GRAPH | {"tangents": {"x": 2}, "hessian": "full"}))
+    assert anywhere("run graph.json --json").arrays("tangents") == {"y": -6}
+    assert anywhere("run graph.json --tangent k=1 --json").arrays("tangents") == {"y": -100}
+    assert anywhere("gradient graph.json --jacobian --json").arrays("gradients") == {"x": -3}
+    assert anywhere("gradient graph.json --stop-gradient h --json").arrays("gradients") == {"x": 0}

@@ -3,7 +3,6 @@
 import functools
 import math
 import zlib
-from collections.abc import Container
 from typing import Annotated, Any, NamedTuple, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
@@ -11,12 +10,13 @@ from typing_extensions import TypedDict
 
 from app.engine.jobs import Job, Verb, model_job, op_job
 from app.engine.task import ReplySize
-from app.envelope import MAX_NAMES, Name, validated
+from app.envelope import MAX_NAMES, PARAMETER_FIELDS, SUFFIXES, Differentiation, Name, validated
 from app.errors import HttpError
 from app.http.endpoints import Catalogue, Endpoint, Headers, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import Body, Claim, parse_json
 from app.reply import SLICE, Reply
-from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, find_served
+from app.routes.inference_protocol.derivatives import outputs_behind, result_names, take_directions, wrt_behind
+from app.routes.inference_protocol.served import Served, find_served
 from ops.core.errors import OpError, quoted
 from ops.core.schema import Op
 from ops.graph.model import Model
@@ -86,12 +86,12 @@ class _Writer(NamedTuple):
     coding: bytes | None
 
     def _chosen(self, plan: Plan) -> list[tuple[str, int, bool]]:
-        names = (
-            (*plan.outputs, *[name + GRADIENT_TENSOR for name in plan.gradients]) if plan.gradients else plan.outputs
-        )
+        names = result_names(plan)
         if not self.wanted:
             return [(name, index, self.binary) for index, name in enumerate(names)]
         index_of = {name: index for index, name in enumerate(names)}
+        if len(hessians := plan.names.get("hessians", ())) == 1:  # Asking for one pair alone leaves one `wrt`.
+            index_of[f"{hessians[0]},{hessians[0]}{SUFFIXES['hessians']}"] = len(names) - 1
         for name in self.wanted:
             if name not in index_of:
                 listed = ", ".join(map(quoted, names[:20]))
@@ -161,29 +161,34 @@ def _tensors(inputs: list[InferenceInput], tail: memoryview) -> dict[str, Any]:
     return tensors
 
 
-def _own_names(target: Op | Model) -> tuple[Container[str], Container[str]]:
-    """Of the inputs and of the outputs."""
-    if isinstance(target, Model):
-        return target.graph.inputs, target.graph.outputs
-    return [port.name for port in target.inputs], [port.name for port in target.outputs]
+def _from_json_text(name: str, text: str, max_items: int, detail: str) -> Any:
+    """Triton's parameters are scalars, so a list travels as text."""
+    try:
+        return parse_json(text.encode(), max_items, lambda _: None)
+    except HttpError:
+        raise OpError("invalid_attribute", detail, ("parameters", name)) from None
 
 
-def _split_gradients(names: list[str], own: Container[str]) -> dict[str, str]:
-    """For each name that stands for a gradient, the name of the value that it belongs to."""
-    return {
-        name: name.removesuffix(GRADIENT_TENSOR) for name in names if name.endswith(GRADIENT_TENSOR) and name not in own
-    }
+def _take_fields(served: Served, parameters: dict[str, Any], max_items: int) -> dict[str, Any]:
+    """The parameters that are fields under /v1, removed from the others. An op's attribute wins a clash."""
+    attrs = served.target.attrs if isinstance(served.target, Op) else ()
+    fields = {name: parameters.pop(name) for name in PARAMETER_FIELDS if name in parameters and name not in attrs}
+    for name in fields:
+        if not served.gradient and name in Differentiation.__annotations__:
+            detail = f"{name} is a parameter of the model {quoted(served._replace(gradient=True).name)}."
+            raise OpError("invalid_request", detail, (name,))
+    if type(text := fields.get("stop_gradients")) is str:
+        detail = "stop_gradients must be JSON text, such as '[\"hidden\"]'."
+        fields["stop_gradients"] = _from_json_text("stop_gradients", text, max_items, detail)
+    return fields
 
 
 def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max_items: int) -> dict[str, Any]:
     attrs = {name: value for name, value in parameters.items() if name not in _RESERVED or name in op.attrs}
     for name, value in attrs.items():
         if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "tensor"):
-            try:
-                attrs[name] = parse_json(value.encode(), max_items, lambda _: None)
-            except HttpError:
-                detail = f'{op.name} needs {name} as JSON text, such as "[1, 2]".'
-                raise OpError("invalid_attribute", detail, ("parameters", name)) from None
+            detail = f'{op.name} needs {name} as JSON text, such as "[1, 2]".'
+            attrs[name] = _from_json_text(name, value, max_items, detail)
     count = None if "num_outputs" in op.attrs else attrs.pop("num_outputs", None)
     for index, port in enumerate(op.outputs):
         # Naming an optional output asks for it.
@@ -207,22 +212,21 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
     }
 
     target, verb = served.target, _verb(served)
-    message: dict[str, Any] = {"inputs": tensors}
-    if served.gradient:
-        inputs, outputs = _own_names(target)
-        seeds = _split_gradients([*tensors], inputs)
-        message["output_grads"] = {output: tensors.pop(name) for name, output in seeds.items()}
-        if wanted:
-            message["wrt"] = [*_split_gradients([*wanted], outputs).values()]
+    message = {"inputs": tensors, **take_directions(target, served.gradient, tensors)}
+    if parameters:
+        message |= _take_fields(served, parameters, max_items)
+    if wanted and served.gradient:
+        message["wrt"] = wrt_behind(target, wanted)
     if isinstance(target, Model):
         if unknown := parameters.keys() - _RESERVED:
             raise OpError("unknown_attribute", f"A loaded model takes no parameter {quoted(min(unknown))}.")
         if wanted and not served.gradient:
-            message["outputs"] = [*wanted]
+            message["outputs"] = outputs_behind(target, wanted)
         job = model_job(target.graph, verb, message)
     else:
         if wanted or served.gradient or target.attrs or not _RESERVED.issuperset(parameters):
-            message |= _op_fields(target, parameters, [*wanted, *message.get("output_grads", ())], max_items)
+            named = [*outputs_behind(target, wanted), *message.get("output_grads", ())]
+            message |= _op_fields(target, parameters, named, max_items)
         job = op_job(target, verb, message)
 
     head = {"model_name": served.name, "model_version": served.version}

@@ -7,8 +7,9 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 import opserve
+from app.envelope import SUFFIXES
 from app.routes.health import readiness
-from app.routes.inference_protocol.served import GRADIENT_TENSOR, Served, all_served, find_served
+from app.routes.inference_protocol.served import Served, all_served, find_served
 from ops.core.schema import Port
 from ops.graph.model import Model
 from opserve.dtypes import FLOAT32, FLOATS, PROTOCOL_NAMES
@@ -82,7 +83,7 @@ def _of_value(model: Model, name: str) -> TensorMetadata:
 def _gradients(tensors: list[TensorMetadata], optional: bool) -> list[TensorMetadata]:
     floats = {PROTOCOL_NAMES[dtype] for dtype in FLOATS}
     return [
-        tensor.model_copy(update={"name": tensor.name + GRADIENT_TENSOR, "optional": optional or tensor.optional})
+        tensor.model_copy(update={"name": tensor.name + SUFFIXES["gradients"], "optional": optional or tensor.optional})
         for tensor in tensors
         if tensor.datatype in floats
     ]

@@ -9,7 +9,6 @@ from ops.core.schema import Op
 from ops.graph.model import Model
 
 GRADIENT_MODEL = ".gradient"
-GRADIENT_TENSOR = "_grad"
 
 
 class Served(NamedTuple):
