@@ -154,6 +154,7 @@ def model_summary(model: Model) -> Description:
     return {
         "name": model.name,
         "version": model.version,
+        "revision": model.revision,
         "opset": model.opset,
         "doc": model.doc,
         "inputs": [

@@ -92,6 +92,7 @@ class ModelValue(TypedDict):
 class ModelSummary(TypedDict):
     name: str
     version: str
+    revision: Annotated[str, Field(description="A digest of the model's files.")]
     opset: int
     doc: str
     inputs: list[ModelInput]
@@ -132,7 +133,7 @@ def get_op(name: str) -> Any:
 
 @router.get("/models", response_model=ModelList, tags=["models"])
 def list_models(request: Request) -> Any:
-    """The models that were loaded at the start."""
+    """The models that are loaded."""
     return {"models": [model_summary(model) for model in request.app.catalogue.models.values()]}
 
 

@@ -1,6 +1,7 @@
 """The computing routes under /v1: each verb on an op, a graph or a model, in JSON or msgpack."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str,
 class _Writer(NamedTuple):
     msgpack: bool
     as_lists: bool
+    identity: dict[str, str]
 
     def size(self, plan: Plan) -> ReplySize:
         return lists_size(plan.results) if self.as_lists else bytes_size(plan.results, not self.msgpack)
@@ -70,19 +72,18 @@ class _Writer(NamedTuple):
     def prepare(self, job: Job, plan: Plan) -> Write:
         form_of, media_type = (msgpack_form, MSGPACK_TYPES[0]) if self.msgpack else (json_form, JSON_TYPES[0])
         gaps = [] if job.verb == "plan" else [Gap(spec.nbytes) for spec in plan.results]
-        form, headers = form_of(answer_of(job, plan, gaps), self.as_lists), [(b"content-type", media_type)]
+        form = form_of(answer_of(job, plan, gaps) | self.identity, self.as_lists)
+        headers = [(b"content-type", media_type)]
         if not (self.msgpack or self.as_lists) and sum(gap.nbytes for gap in gaps) > SLICE:
             return lambda results: Reply(headers, form.splice(map(Base64Text, results)))
         return lambda results: Reply(headers, form.fill(results))
 
 
-_WRITERS = {(msgpack, as_lists): _Writer(msgpack, as_lists) for msgpack in (False, True) for as_lists in (False, True)}
-
-
 def _endpoint(
-    catalogue: Catalogue, target: str, verb: Verb, job_of: Callable[[Any], Job], inline_bytes: int = UNCOUNTED_BYTES
+    catalogue: Catalogue, target: str, verb: Verb, job_of: Callable[[Any], Job], inline_bytes: int = UNCOUNTED_BYTES, identity: dict[str, str] | None = None
 ) -> Endpoint:
     max_items = catalogue.settings.max_items
+    writers = {form: _Writer(*form, identity or {}) for form in itertools.product((False, True), (False, True))}
 
     def read(headers: Headers, body: Body, claim: Claim) -> tuple[Job, Writer]:
         msgpack = _is_msgpack(headers.get(b"content-type", b""))
@@ -90,7 +91,7 @@ def _endpoint(
         if b"accept" in headers:
             msgpack = _replies_in_msgpack(headers[b"accept"], msgpack)
         as_lists = job.encoding == "list" if job.encoding else not msgpack and not any(map(is_bytes, job.sent))
-        return job, _WRITERS[msgpack, as_lists]
+        return job, writers[msgpack, as_lists]
 
     return Endpoint(target, verb, read, (b"content-type", b"accept"), inline_bytes)
 
@@ -114,9 +115,9 @@ def _graph(verb: Verb, catalogue: Catalogue) -> Endpoint:
 
 
 def _model(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
-    return _endpoint(
-        catalogue, f"model:{name}", verb, functools.partial(model_job, find_model(catalogue, name).graph, verb)
-    )
+    model = find_model(catalogue, name)
+    job_of = functools.partial(model_job, model.graph, verb)
+    return _endpoint(catalogue, f"model:{name}", verb, job_of, identity=model.identity)
 
 
 ROUTES = [

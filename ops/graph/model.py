@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ops.graph.graph import Graph
+from ops.graph.stamps import Stamps
 
 
 class ModelError(Exception):
@@ -17,5 +18,14 @@ class Model:
     opset: int
     """The opset that the file was written for."""
     doc: str
+    revision: str
+    """A digest of its files. Unlike the version, it changes when a file is replaced."""
+    stamps: Stamps
+    """The files of all its versions, as they were just before they were read."""
     older: tuple["Model", ...] = ()
     """The lower versions that are served too, highest first."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a reply says of the model that answered."""
+        return {"model_version": self.version, "model_revision": self.revision}

@@ -2,20 +2,23 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 
 from ops.core.errors import quoted
 from ops.graph.model import ModelError
+from ops.graph.stamps import Stamps, stamp_of
 from opserve.dtypes import Array, DType
 
 
 def read_external(tensor: onnx.TensorProto, dtype: DType, model_file: Path) -> Array:
     """onnx's own reader would not do: it refuses every symbolic or hard link."""
     stored = onnx.external_data_helper.ExternalDataInfo(tensor)
-    what = f"The tensor {quoted(tensor.name)} lies in {stored.location!r}"
+    what = _what(tensor, stored.location)
     path = _resolved(stored.location, model_file, what)
     offset, needed = stored.offset or 0, math.prod(tensor.dims) * dtype.itemsize
     available = max(path.stat().st_size - offset, 0)
@@ -28,6 +31,30 @@ def read_external(tensor: onnx.TensorProto, dtype: DType, model_file: Path) -> A
         if file.readinto(array.reshape(-1).view(np.uint8).data) != needed:
             raise ModelError(f"{what}, which shrank while it was read.")
     return array
+
+
+def external_files(model: onnx.ModelProto, model_file: Path, stamps: Stamps) -> list[Path]:
+    """The other files that the model names. Each goes into `stamps`, even if it is yet to be copied."""
+    tensors = {onnx.external_data_helper.ExternalDataInfo(tensor).location: tensor for tensor in _external_in(model)}
+    for location in tensors:
+        for folder in (model_file.parent, model_file.resolve().parent):
+            stamps[folder / location] = stamp_of(folder / location)
+    return [_resolved(location, model_file, _what(tensor, location)) for location, tensor in tensors.items()]
+
+
+def _external_in(message: Message) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        if onnx.external_data_helper.uses_external_data(message):
+            yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type:
+                for inner in [value] if isinstance(value, Message) else value:
+                    yield from _external_in(inner)
+
+
+def _what(tensor: onnx.TensorProto, location: str) -> str:
+    return f"The tensor {quoted(tensor.name)} lies in {location!r}"
 
 
 def _resolved(location: str, model_file: Path, what: str) -> Path:

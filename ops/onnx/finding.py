@@ -1,5 +1,6 @@
 """Which files in a folder are models, and under which names and versions."""
 
+import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from pathlib import Path
 from ops.core.errors import quoted
 from ops.graph.model import ModelError
 from ops.onnx.triton import MODEL_FILE, Config, read_config
+
+logger = logging.getLogger("opserve")
 
 # Triton ignores a number with a leading zero.
 _VERSION = re.compile("0|[1-9][0-9]*")
@@ -19,7 +22,8 @@ class Found:
     """For each name, the file of each version, highest first."""
     skipped: dict[Path, str] = field(default_factory=dict)
     """What is not served, and why."""
-    faults: list[str] = field(default_factory=list)
+    faults: dict[Path, str] = field(default_factory=dict)
+    """The entries of the folder that are in error."""
 
 
 def find_models(folder: Path) -> Found:
@@ -36,14 +40,19 @@ def find_models(folder: Path) -> Found:
             if files and owners.setdefault(name, entry) != entry:
                 raise ModelError(f"Both {owners[name]} and {entry} would be the model {quoted(name)}.")
         except ModelError as fault:
-            found.faults.append(str(fault))
+            found.faults[entry] = str(fault)
         except OSError as error:
             # To pass over a version or a config that we cannot read might serve the wrong version.
-            found.faults.append(f"Cannot read {error.filename}: {error.strerror}.")
+            found.faults[entry] = f"Cannot read {error.filename}: {error.strerror}."
         else:
             if files:
                 found.models[name] = files
     return found
+
+
+def log_skipped(skipped: dict[Path, str]) -> None:
+    for path, reason in skipped.items():
+        logger.warning("not serving %r as a model: %s", str(path), reason)
 
 
 def _model_at(entry: Path, skipped: dict[Path, str]) -> tuple[str, dict[str, Path]]:

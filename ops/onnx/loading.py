@@ -1,7 +1,7 @@
 """ONNX files, and folders of them, read into the graph form."""
 
 import dataclasses
-import logging
+import hashlib
 from pathlib import Path
 
 import onnx
@@ -10,14 +10,14 @@ from google.protobuf.message import DecodeError
 from ops.core.errors import OpError, quoted
 from ops.graph.graph import Graph, build_graph
 from ops.graph.model import Model, ModelError
+from ops.graph.stamps import Stamps, stamp_of
 from ops.graph.weights import as_weight, folded, with_widened
-from ops.onnx.finding import find_models
+from ops.onnx.external import external_files
+from ops.onnx.finding import find_models, log_skipped
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
 from ops.onnx.tensors import array_of, declared_of, dtype_of
 from opserve.dtypes import BY_ONNX_NUMBER
-
-logger = logging.getLogger("opserve")
 
 
 def load_model(path: Path, expose_internals: bool = False) -> Graph:
@@ -28,32 +28,52 @@ def load_model(path: Path, expose_internals: bool = False) -> Graph:
 def load_models(folder: Path, expose_internals: bool = False) -> dict[str, Model]:
     """The models in the folder, by name. What is skipped is logged, and one error names every bad file."""
     found = find_models(folder)
-    for path, reason in found.skipped.items():
-        logger.warning("not serving %r as a model: %s", str(path), reason)
-    models, faults = {}, found.faults
+    log_skipped(found.skipped)
+    models, faults = {}, [*found.faults.values()]
     for name, files in found.models.items():
-        versions = []
-        for version, path in files.items():
-            try:
-                versions.append(read_model(name, version, path, expose_internals))
-            except ModelError as fault:
-                faults.append(str(fault))
-        if versions:
-            models[name] = dataclasses.replace(versions[0], older=tuple(versions[1:]))
+        try:
+            models[name] = read_versions(name, files, expose_internals, {})
+        except ModelError as fault:
+            faults.append(str(fault))
     if faults:
         raise ModelError("\n".join(faults))
     return models
 
 
-def read_model(name: str, version: str, path: Path, expose_internals: bool) -> Model:
+def read_versions(name: str, files: dict[str, Path], expose_internals: bool, stamps: Stamps) -> Model:
+    """The highest version, with the others as its `older`. `stamps` gains each file that is tried, even in vain."""
+    versions, faults = [], []
+    for version, path in files.items():
+        try:
+            versions.append(read_model(name, version, path, expose_internals, stamps))
+        except ModelError as fault:
+            faults.append(str(fault))
+    if faults:
+        raise ModelError("\n".join(faults))
+    return dataclasses.replace(versions[0], older=tuple(versions[1:]))
+
+
+def _parsed(path: Path, stamps: Stamps) -> tuple[onnx.ModelProto, str]:
+    """The model, and its revision."""
+    stamps[path] = stamp_of(path)
+    content = path.read_bytes()
+    model, digest = onnx.load_model_from_string(content), hashlib.sha256(content)
+    for external in external_files(model, path, stamps):
+        with external.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return model, digest.hexdigest()[:12]
+
+
+def read_model(name: str, version: str, path: Path, expose_internals: bool, stamps: Stamps | None = None) -> Model:
+    stamps = {} if stamps is None else stamps
     try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
+        model, revision = _parsed(path, stamps)
         graph = graph_of_model(model, path, expose_internals)
     except DecodeError:
         raise ModelError(f"Cannot load {path}. It is not an ONNX file.") from None
     except (ModelError, OpError, OSError, ValueError, IndexError, MemoryError, onnx.checker.ValidationError) as error:
         raise ModelError(f"Cannot load {path}. {error}") from None
-    return Model(name, version, graph, opsets_of(model).get("", NEWEST_OPSET), model.doc_string)
+    return Model(name, version, graph, opsets_of(model).get("", NEWEST_OPSET), model.doc_string, revision, stamps)
 
 
 def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = False) -> Graph:

@@ -15,11 +15,10 @@ from opserve.client.bodies import Body, whole_async_body, whole_body
 from opserve.client.errors import ArgumentError, BadReplyError, ConnectionFailedError, TimedOutError, status_error
 from opserve.client.headers import common_headers
 from opserve.client.ownership import LoopTransports, ProcessTransports
-from opserve.client.replies import Plan, Result, read_document, read_result
+from opserve.client.replies import OutputArrays, Plan, Result, read_document, read_result
 from opserve.client.requests import listed, request_body
 from opserve.client.targets import Document, Gradients, Message, Named, Op, Outputs, Planned, Reader, Target, Values
 from opserve.client.transport import AsyncPlainTransport, PlainTransport
-from opserve.dtypes import Array
 
 Listing = TypeVar("Listing")
 Value = TypeVar("Value")
@@ -142,7 +141,7 @@ class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing
             raise BadReplyError(f"{self._base} does not answer as opserve does: {error}") from error
 
 
-class Client(_BaseClient[Any, dict[str, Array], Result, Plan, dict[str, Any], list[dict[str, Any]]]):
+class Client(_BaseClient[Any, OutputArrays, Result, Plan, dict[str, Any], list[dict[str, Any]]]):
     """A connection to an opserve service, which threads may share. It can be forked, copied and pickled.
 
     `timeout` is the longest silence in seconds. A 502, a 503 or a lost connection is tried again `retries` times.
@@ -191,7 +190,7 @@ class Client(_BaseClient[Any, dict[str, Array], Result, Plan, dict[str, Any], li
 class AsyncClient(
     _BaseClient[
         Later[Any],
-        Later[dict[str, Array]],
+        Later[OutputArrays],
         Later[Result],
         Later[Plan],
         Later[dict[str, Any]],

@@ -13,8 +13,15 @@ from opserve.wire import from_bytes, read_dtype
 _COPIED_BYTES = 16_384
 
 
+class OutputArrays(dict[str, Array]):
+    """The outputs by name. Those of a model also say which version and revision of it answered."""
+
+    model_version: str | None = None
+    model_revision: str | None = None
+
+
 class _Pair(NamedTuple):
-    outputs: dict[str, Array]
+    outputs: OutputArrays
     gradients: dict[str, Array]
 
 
@@ -72,6 +79,8 @@ class _Answer(msgspec.Struct):
     tangents: list[_Tensor] = []
     gradient_tangents: list[_Tensor] = []
     hessians: list[_Tensor] = []
+    model_version: str | None = None
+    model_revision: str | None = None
 
 
 class _Planned(msgspec.Struct):
@@ -91,15 +100,21 @@ _decode_answer = msgspec.msgpack.Decoder(_Answer).decode
 def read_result(body: memoryview) -> Result:
     """Large arrays are views of `body`, which must be writable."""
     answer = _decode_answer(body)
-    result = Result(_arrays(answer.outputs, body), _arrays(answer.gradients, body))
+    result = Result(_outputs(answer, body), _arrays(answer.gradients, body))
     result.tangents = _arrays(answer.tangents, body)
     result.gradient_tangents = _arrays(answer.gradient_tangents, body)
     result.hessians = _arrays(answer.hessians, body)
     return result
 
 
-def read_outputs(body: memoryview) -> dict[str, Array]:
-    return _arrays(_decode_answer(body).outputs, body)
+def read_outputs(body: memoryview) -> OutputArrays:
+    return _outputs(_decode_answer(body), body)
+
+
+def _outputs(answer: _Answer, body: memoryview) -> OutputArrays:
+    outputs = OutputArrays(_arrays(answer.outputs, body))
+    outputs.model_version, outputs.model_revision = answer.model_version, answer.model_revision
+    return outputs
 
 
 def read_values(body: memoryview) -> Any:

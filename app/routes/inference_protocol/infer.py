@@ -229,7 +229,9 @@ def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: C
             message |= _op_fields(target, parameters, named, max_items)
         job = op_job(target, verb, message)
 
-    head = {"model_name": served.name, "model_version": served.version}
+    head: dict[str, Any] = {"model_name": served.name, "model_version": served.version}
+    if isinstance(target, Model):
+        head["parameters"] = {"model_revision": target.revision}
     if identifier := request.get("id"):
         head["id"], job.repeatable = identifier, False
     # General clients offer several codings by habit, and compressing floats would only slow them down.

@@ -167,7 +167,7 @@ def test_an_unreadable_folder_is_reported_and_an_unreadable_version_is_a_fault()
             found = find_models(folder)
     assert found.models == {}
     assert "permission" in found.skipped[folder / "locked"]
-    assert found.faults == [f"Cannot read {folder}/m/10: Permission denied."]
+    assert found.faults == {folder / "m": f"Cannot read {folder}/m/10: Permission denied."}
 
 
 def test_one_error_names_every_bad_file(tmp_path):
