@@ -16,6 +16,7 @@ import opserve
 from app.errors import HttpError, error_reply
 from app.http.endpoints import Catalogue
 from app.http.gateway import Gateway
+from app.http.metrics import Metrics
 from app.http.query import check_declared_query
 from app.routes import catalogue, compute, health, pages
 from app.routes.inference_protocol import infer, metadata
@@ -28,9 +29,11 @@ DESCRIBING_ROUTERS = [catalogue.router, health.router, metadata.router, pages.ro
 
 
 class Service(FastAPI):
-    """Its plug-ins must be loaded before it is made."""
+    """Its plug-ins must be loaded before it is made. After a reload it is given the `metrics` of the one before."""
 
-    def __init__(self, settings: Settings, models: Mapping[str, Model] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, models: Mapping[str, Model] | None = None, metrics: Metrics | None = None
+    ) -> None:
         super().__init__(
             title="opserve",
             version=opserve.__version__,
@@ -46,7 +49,7 @@ class Service(FastAPI):
         self._building = threading.Lock()
         for router in DESCRIBING_ROUTERS:
             self.include_router(router)
-        self.gateway = Gateway(self.catalogue, COMPUTING_ROUTES, super().__call__)
+        self.gateway = Gateway(self.catalogue, COMPUTING_ROUTES, super().__call__, metrics)
         self.entry: ASGIApp = self.gateway
         if settings.cors_origins:
             self.entry = CORSMiddleware(

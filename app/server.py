@@ -1,32 +1,34 @@
-"""The processes: a supervisor that loads everything once, and the workers that it forks and replaces."""
+"""The processes: the start of the supervisor, which loads everything, and the workers that it forks."""
 
 import asyncio
 import contextlib
-import gc
+import functools
 import logging
 import os
 import resource
 import signal
 import socket
 import sys
-import time
 from types import FrameType
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import threadpoolctl
 import uvicorn
 
-from app.allocator import keep_freed_memory, kept_bytes, release_freed_memory
+from app.allocator import keep_freed_memory, kept_bytes
 from app.errors import logger
-from app.forking import before_fork
-from app.http.connection import Connection
+from app.http.connection import Connection, WorkerState
 from app.http.crowding import shed
+from app.http.handover import Handover
 from app.http.log_stream import logging_without_waiting
 from app.main import Service
 from app.settings import MIB, Settings, available_cpus
+from app.supervisor import REPLACED, STOP_SIGNALS, Flag, Supervisor
 from ops.runtime.threads import set_thread_count
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+if TYPE_CHECKING:
+    from app.reloading import ModelFolder
+
 _SECONDS_BETWEEN_INSPECTIONS = 0.1
 _MOST_RETIRED_AT_ONCE = 8
 
@@ -36,7 +38,9 @@ class StartError(Exception):
 
 
 class _Worker(uvicorn.Server):
-    def __init__(self, service: Service, supervisor: int) -> None:
+    server_state: WorkerState
+
+    def __init__(self, service: Service, supervisor: int, handover: Handover) -> None:
         settings = service.catalogue.settings
         super().__init__(
             uvicorn.Config(
@@ -54,7 +58,9 @@ class _Worker(uvicorn.Server):
                 timeout_graceful_shutdown=int(settings.max_seconds + settings.stall_seconds) + 1,
             )
         )
+        self.server_state = WorkerState()
         self._service = service
+        self._handover = handover
         self._supervisor = supervisor
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -65,7 +71,28 @@ class _Worker(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._handover.inlet, self._adopt_connections)
+        loop.add_signal_handler(REPLACED, self._make_way)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {REPLACED})
         self._inspect()
+
+    def _adopt_connections(self) -> None:
+        loop = asyncio.get_running_loop()
+        for caller, used in self._handover.take():
+            connection = functools.partial(Connection, self.config, self.server_state, used=used)
+            task: asyncio.Task[Any] = loop.create_task(loop.connect_accepted_socket(connection, caller))
+            self.server_state.tasks.add(task)
+            task.add_done_callback(self.server_state.tasks.discard)
+
+    def _make_way(self) -> None:
+        """Take nothing new, and end once every connection has closed or gone to the successor."""
+        asyncio.get_running_loop().remove_reader(self._handover.inlet)
+        for server in self.servers:
+            server.close()
+        self.server_state.successor = self._handover
+        for connection in list(cast(set[Connection], self.server_state.connections)):
+            connection.pass_on()
 
     def _inspect(self) -> None:
         """Runs on its own timer, since uvicorn's ticks end when draining begins."""
@@ -77,7 +104,7 @@ class _Worker(uvicorn.Server):
             connection.inspect(_SECONDS_BETWEEN_INSPECTIONS, settings.stall_seconds)
         if len(connections) > settings.max_connections:
             shed(connections, settings.max_connections, "OPSERVE_MAX_CONNECTIONS")
-        if os.getppid() != self._supervisor:
+        if os.getppid() != self._supervisor or (self.server_state.successor and not self.server_state.tasks):
             self.should_exit = True
 
     def _spread(self, active: list[Connection]) -> None:
@@ -87,22 +114,30 @@ class _Worker(uvicorn.Server):
             connection.retire()
 
 
-def _fork_worker(service: Service, listener: socket.socket, slot: int) -> int:
-    # A stop signal waits until each process has its own handler for it.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+def _fork_worker(listener: socket.socket, service: Service, row: int, handovers: list[Handover]) -> int:
     supervisor = os.getpid()
-    if pid := os.fork():
-        return pid
+    # A signal waits until each process has its own handler for it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, REPLACED})
     try:
+        if pid := os.fork():
+            return pid
+    finally:
+        if os.getpid() == supervisor:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        handover = handovers.pop(row % len(handovers))
+        for other in handovers:
+            other.close()
         settings = service.catalogue.settings
         set_thread_count(settings.threads or available_cpus())
         keep_freed_memory(kept_bytes(settings))
         sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.
-        service.gateway.metrics.take_slot(slot)
-        worker = _Worker(service, supervisor)
-        for number in _STOP_SIGNALS:
+        service.gateway.metrics.take_row(row)
+        worker = _Worker(service, supervisor, handover)
+        for number in STOP_SIGNALS:
             signal.signal(number, worker.handle_exit)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         with logging_without_waiting():
             worker.run([listener])
     except BaseException:
@@ -126,18 +161,18 @@ def _allow_open_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
-def _load(settings: Settings, listener: socket.socket) -> Service:
-    """The service with its models. While they load, a stand-in worker answers the health checks."""
+def _load(settings: Settings, listener: socket.socket) -> "ModelFolder | None":
+    """While the models load, a stand-in worker answers the health checks."""
     if settings.models is None:
-        return Service(settings)
+        return None
     stand_in = Service(settings)
     stand_in.gateway.loading = True
-    pid = _fork_worker(stand_in, listener, 0)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    with contextlib.closing(Handover()) as unused:
+        pid = _fork_worker(listener, stand_in, 0, [unused])
     try:
-        from ops.onnx.loading import load_models
+        from app.reloading import ModelFolder
 
-        return Service(settings, before_fork(load_models, settings.models, settings.expose_internals))
+        return ModelFolder(settings.models, settings.expose_internals)
     finally:
         os.kill(pid, signal.SIGTERM)
         os.waitpid(pid, 0)
@@ -148,17 +183,23 @@ def serve(settings: Settings) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     # As the first process of a container we would otherwise ignore this signal until the workers run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    _allow_open_files(2 * settings.max_connections + 256)
+    reload_asked = Flag()
+    signal.signal(signal.SIGHUP, reload_asked.set)
+    _allow_open_files(2 * settings.max_connections + 2 * settings.workers + 256)
     # Threads do not survive a fork, so the supervisor starts none of ours.
     set_thread_count(1)
     blas_threads = settings.threads or max(1, available_cpus() // settings.workers)
     os.environ["OPENBLAS_NUM_THREADS"] = str(blas_threads)  # SciPy's own BLAS may be loaded later.
     threadpoolctl.threadpool_limits(blas_threads)
     listener = _listen(settings)
-    service = _load(settings, listener)
-    gc.collect()
-    gc.freeze()  # The collector then leaves the shared pages untouched.
-    release_freed_memory()
+    fork = functools.partial(_fork_worker, listener)
+    supervisor = Supervisor(settings, _load(settings, listener), fork)
+    _announce(supervisor.service, listener)
+    supervisor.run(reload_asked, listener.close)
+
+
+def _announce(service: Service, listener: socket.socket) -> None:
+    settings = service.catalogue.settings
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     logger.info(
         "opserve is serving on http://%s:%d (workers: %d, models: %d)",
@@ -169,30 +210,3 @@ def serve(settings: Settings) -> None:
         "Each worker has %d MiB for bodies and %d MiB for work, of %d MiB in all.",
         *(admission.bodies.capacity // MIB, admission.work.capacity // MIB, settings.memory // MIB),
     )
-    _supervise(service, listener, settings.workers)
-
-
-def _supervise(service: Service, listener: socket.socket, count: int) -> None:
-    slots = {_fork_worker(service, listener, slot): slot for slot in range(count)}
-    stopping = False
-
-    def stop(number: int, _: FrameType | None) -> None:
-        nonlocal stopping
-        for pid in slots:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL if stopping and number == signal.SIGINT else number)
-        stopping = True
-        listener.close()
-
-    for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
-    while slots:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        pid, status = os.wait()
-        if (slot := slots.pop(pid, None)) is None or stopping:
-            continue
-        logger.warning("Worker %d ended with status %d and is being replaced.", pid, os.waitstatus_to_exitcode(status))
-        time.sleep(0.1)  # A worker that dies at once must not make this a busy loop.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        if not stopping:
-            slots[_fork_worker(service, listener, slot)] = slot

@@ -77,6 +77,7 @@ class Settings(BaseSettings):
         0, description="Threads for one large op; 0 is the CPUs, which BLAS divides among the workers."
     )
     models: DirectoryPath | None = Field(None, description="A folder of ONNX models to load.")
+    watch: bool = Field(False, description="Reload the models when their folder changes.")
     plugin: Annotated[list[FilePath], NoDecode, BeforeValidator(_split_commas)] = Field(
         [], description="Python files that declare more ops, separated by commas."
     )
@@ -121,5 +122,7 @@ class Settings(BaseSettings):
                 f"On {self.host} other machines can reach the service. Set OPSERVE_API_KEY to require a key, "
                 "or pass --no-auth to serve anyone."
             )
+        if self.watch and self.models is None:
+            raise ValueError("--watch needs a folder to watch: give --models too.")
         self.workers = self.workers or max(1, min(available_cpus(), self.memory // (2 * GIB)))
         return self

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -74,6 +75,7 @@ def serve(
     port: Annotated[int | None, Option(metavar="N", help="The port; 0 takes a free one.  [default: 8000]")] = None,
     workers: Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one for each CPU]")] = None,
     models: Annotated[Path | None, Option(metavar="DIR", help="A folder of ONNX models to load.")] = None,
+    watch: Annotated[bool | None, Option("--watch", help="Reload the models when their folder changes.")] = None,
     plugin: Plugins = None,
     expose_internals: Annotated[
         bool | None, Option("--expose-internals", help="Let callers name a model's weights and inner values.")
@@ -84,7 +86,9 @@ def serve(
     """Start the HTTP service.
 
     Each option is also a variable, OPSERVE_<NAME>, as are the limits. OPSERVE_API_KEY sets the key that callers send.
+    SIGHUP reloads the models.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the supervisor handles it, nothing has been loaded.
     from app.cli.serving import start
 
     start(
@@ -92,6 +96,7 @@ def serve(
         port=port,
         workers=workers,
         models=models,
+        watch=watch,
         plugin=plugin or None,
         expose_internals=expose_internals,
         no_auth=no_auth,

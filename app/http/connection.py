@@ -18,6 +18,7 @@ from uvicorn.server import ServerState
 from app.errors import HttpError, error_reply, logger
 from app.http.crowding import descriptors_for_connections, shed
 from app.http.cycle import Cycle
+from app.http.handover import Handover
 from app.http.sockets import undelivered_bytes, was_reset
 from app.reply import SLICE
 from ops.core.errors import OpError
@@ -35,15 +36,20 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
+class WorkerState(ServerState):
+    successor: Handover | None = None
+    """Set once the worker is being replaced."""
+
+
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, config: Config, server_state: ServerState, **_: Any) -> None:
+    def __init__(self, config: Config, server_state: WorkerState, used: bool = False, **_: Any) -> None:
         self.loop = asyncio.get_running_loop()
         self.drained: asyncio.Future[None] | None = None
         """Set while the transport's buffer is full."""
         self.opened = self.loop.time()
-        self.used = False
+        self.used = used
         """Whether it has carried a request, and so may stay idle for long."""
         self._app = config.loaded_app
         self._server: Any = server_state
@@ -76,6 +82,7 @@ class Connection(asyncio.Protocol):
         task.add_done_callback(self._server.tasks.discard)
         if len(self._server.connections) > (most := descriptors_for_connections()):
             shed(self._server.connections, most, "the limit on open files", newcomer=self)
+        self.pass_on()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
@@ -151,7 +158,7 @@ class Connection(asyncio.Protocol):
             "headers": self._headers,
             "client": self._client,
         }
-        keep_alive = version == "1.1" and parser.should_keep_alive() and not self._retired
+        keep_alive = version == "1.1" and parser.should_keep_alive() and not (self._retired or self._server.successor)
         self._arriving = Cycle(self, scope, keep_alive, self._expects_continue)
         self._cycles.append(self._arriving)
         self._url, self._headers, self._head_bytes, self._expects_continue = b"", [], 0, False
@@ -222,6 +229,8 @@ class Connection(asyncio.Protocol):
             elif cycle.received and not cycle.keep_alive:
                 # While a body is still arriving, closing would reset the connection before the caller read the reply.
                 self.transport.close()
+            elif self._server.successor:
+                self.pass_on()
 
     def taken(self, count: int) -> None:
         self._untaken -= count
@@ -273,6 +282,15 @@ class Connection(asyncio.Protocol):
         if self._cycles and not self._url:
             self._cycles[-1].keep_alive = False
 
+    def pass_on(self) -> None:
+        """If the worker has a successor and nothing is under way, give it the socket, unknown to the caller."""
+        successor, transport = self._server.successor, self.transport
+        if not successor or self._cycles or self.is_sending or transport.is_closing():
+            return
+        descriptor = transport.get_extra_info("socket").fileno()
+        if not transport.get_write_buffer_size() and successor.give(descriptor, self.used):
+            transport.close()
+
     @property
     def is_open(self) -> bool:
         return not self.transport.is_closing()
@@ -294,6 +312,7 @@ class Connection(asyncio.Protocol):
 
     def inspect(self, elapsed: float, patience: float) -> None:
         """Called now and then. Drops a caller that has kept us waiting, to send or to read, beyond `patience`."""
+        self.pass_on()
         if self._half_closed:
             self._probe(elapsed)
         unread = undelivered_bytes(self.transport)

@@ -22,12 +22,15 @@ REMEMBERED_PATHS = 4096
 
 
 class Gateway:
-    def __init__(self, catalogue: Catalogue, routes: Sequence[Route], describing: ASGIApp) -> None:
+    def __init__(
+        self, catalogue: Catalogue, routes: Sequence[Route], describing: ASGIApp, metrics: Metrics | None
+    ) -> None:
         settings, models = catalogue
         self.loading = False
         self.draining = False
         targets = ["graph", *(f"op:{op.name}" for op in all_ops()), *(f"model:{name}" for name in models)]
-        self.metrics = Metrics(targets, settings.workers)
+        self.metrics = metrics or Metrics(targets, settings.workers)
+        self.metrics.set_models(models)
         weight_bytes = sum(array.nbytes for model in models.values() for array in model.graph.weights.values())
         self.admission = Admission(settings, weight_bytes, self.metrics.set_in_flight)
         self._catalogue = catalogue

@@ -54,7 +54,13 @@ def schemas() -> dict[str, Schema]:
             {"name": TEXT, **tensor, "parameters": reply({"binary_data_size": COUNT})}, optional=["data", "parameters"]
         ),
         "InferenceReply": reply(
-            {"model_name": TEXT, "model_version": TEXT, "id": TEXT, "parameters": reply({"model_revision": TEXT}, optional=["model_revision"]), "outputs": array(ref("InferenceOutput"))},
+            {
+                "model_name": TEXT,
+                "model_version": TEXT,
+                "id": TEXT,
+                "parameters": reply({"model_revision": TEXT}, optional=["model_revision"]),
+                "outputs": array(ref("InferenceOutput")),
+            },
             optional=["id", "parameters"],
         ),
     }

@@ -80,7 +80,12 @@ class _Writer(NamedTuple):
 
 
 def _endpoint(
-    catalogue: Catalogue, target: str, verb: Verb, job_of: Callable[[Any], Job], inline_bytes: int = UNCOUNTED_BYTES, identity: dict[str, str] | None = None
+    catalogue: Catalogue,
+    target: str,
+    verb: Verb,
+    job_of: Callable[[Any], Job],
+    inline_bytes: int = UNCOUNTED_BYTES,
+    identity: dict[str, str] | None = None,
 ) -> Endpoint:
     max_items = catalogue.settings.max_items
     writers = {form: _Writer(*form, identity or {}) for form in itertools.product((False, True), (False, True))}

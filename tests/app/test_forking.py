@@ -13,7 +13,7 @@ from app import forking
 from ops.core.registry import find
 from opserve import Client
 from tests.command import python
-from tests.serving import serving
+from tests.serving import serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -64,6 +64,11 @@ def test_the_supervisor_runs_no_kernel(tmp_path):
         np.testing.assert_array_equal(result.outputs["y"], [[1, 2]] @ (W @ W).T)
         np.testing.assert_array_equal(result.gradients["x"], [(W @ W).sum(0)])
         assert client.op("Doubled")(3) == 6
+        (tmp_path / "folded.onnx").rename(tmp_path / "renamed.onnx")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "Reloaded" in server.log)
+        np.testing.assert_array_equal(client.model("renamed")([[1, 2]]), result.outputs["y"])
+        assert f"ran in {server.process.pid}\n" not in server.log
 
 
 def test_a_bad_model_still_gets_its_message(tmp_path):
