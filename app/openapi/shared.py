@@ -78,7 +78,11 @@ _RESULT_DOCS = {
     "gradient_tangents": "With `tangents`: the Hessian-vector product for each gradient.",
     "hessians": "With `hessian`: one for each `wrt`, or for each pair of them, named `a,b`, if they are full.",
 }
-_ON_REQUEST = ("tangents", "gradient_tangents", "hessians")
+_IDENTITY = {
+    "model_version": described(TEXT, "Of a model: the version that answered."),
+    "model_revision": described(TEXT, "Of a model: a digest of the files that answered."),
+}
+_OPTIONAL = ("tangents", "gradient_tangents", "hessians", *_IDENTITY)
 
 
 def _results(tensor: str, *fields: str) -> dict[str, Schema]:
@@ -101,16 +105,17 @@ SCHEMAS: dict[str, Schema] = {
     "NamedTensor": reply(_NAMED | {"data": _DATA}),
     "PlannedTensor": reply(_NAMED),
     "Cost": reply(dict.fromkeys(Cost._fields, COUNT)),
-    "RunReply": reply(_results("NamedTensor", "outputs", "tangents"), optional=_ON_REQUEST),
-    "GradientReply": reply(_results("NamedTensor", *_RESULT_DOCS), optional=_ON_REQUEST),
+    "RunReply": reply(_results("NamedTensor", "outputs", "tangents") | _IDENTITY, optional=_OPTIONAL),
+    "GradientReply": reply(_results("NamedTensor", *_RESULT_DOCS) | _IDENTITY, optional=_OPTIONAL),
     "PlanReply": reply(
         {
             **_results("PlannedTensor", *_RESULT_DOCS),
             "cost": ref("Cost"),
             "memory": described(COUNT, "Bytes at the peak, which OPSERVE_MAX_MEMORY limits."),
             "work": described(COUNT, "Time in flops of a matrix product, which OPSERVE_MAX_WORK limits."),
+            **_IDENTITY,
         },
-        optional=["gradients", *_ON_REQUEST],
+        optional=["gradients", *_OPTIONAL],
     ),
     "Problem": reply(
         {

@@ -126,7 +126,7 @@ def read_plan(body: memoryview) -> Plan:
     planned = msgspec.msgpack.decode(body, type=_Planned)
     specs = {
         field: {header.name: Spec(read_dtype(header.dtype, ()), header.shape) for header in getattr(planned, field)}
-        for field in _Answer.__struct_fields__
+        for field in ("outputs", "gradients", "tangents", "gradient_tangents", "hessians")
     }
     cost = Cost(*(planned.cost[name] for name in Cost._fields))
     return Plan(**specs, cost=cost, memory=planned.memory, work=planned.work)
