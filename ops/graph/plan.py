@@ -43,9 +43,6 @@ from opserve.dtypes import MAX_RANK, Array, DType
 KEYED_ELEMENTS = 2 * MAX_RANK
 """An input that decides a shape is part of the key up to this size. A larger one makes a plan for one use."""
 CACHE_BYTES = 64 << 20
-# What a cached plan keeps alive, at most: for each step and value, and for each distinct call.
-BYTES_PER_STEP = 512
-BYTES_PER_CALL = 2048
 
 ALL_OPTIMISATIONS = Optimisations()
 NO_TANGENTS: Mapping[Key, Given] = MappingProxyType({})
@@ -133,8 +130,7 @@ def get_plan(
         if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
             break
         if not trace.read_data:
-            size = (len(trace.steps) + len(trace.specs)) * BYTES_PER_STEP + (len(trace.calls) + 2) * BYTES_PER_CALL
-            plans.put(key, plan, size + trace.memory + trace.constant_bytes + graph.written_bytes)
+            plans.put(key, plan, trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes)
         thrift *= 8
     return plan
 

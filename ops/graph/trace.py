@@ -24,6 +24,10 @@ Given = Array | Spec | Untyped
 # Constants are folded up to this size, since the result stays in the cached plan.
 FOLDED_ELEMENTS = 4096
 FOLDED_WORK = 5_000_000
+# What a trace keeps alive, at most: for each step and value, and for each distinct call.
+BYTES_PER_STEP = 512
+BYTES_PER_CALL = 2048
+_STEPS_PER_CLAIM = 4096
 
 
 def _contents(array: Array) -> Hashable:
@@ -86,6 +90,10 @@ class Trace:
         self._born: dict[int, int] = {}
         self._keyed: set[int] = set()
         self._size = graph.size
+
+    @property
+    def own_bytes(self) -> int:
+        return (len(self.steps) + len(self.specs)) * BYTES_PER_STEP + (len(self.calls) + 2) * BYTES_PER_CALL
 
     def fresh(self) -> int:
         self._size += 1
@@ -235,6 +243,8 @@ class Trace:
         for output, spec in zip(outputs, call.outputs, strict=True):
             specs[output], self.maker[output] = spec, len(self.steps)
         self.steps.append(Step(call, tuple(values), outputs, origin))
+        if not len(self.steps) % _STEPS_PER_CLAIM:  # A few nodes may expand, or be differentiated, into any number.
+            self.budget.claim(self.memory + self.own_bytes + self.constant_bytes, self.work)
         if foldable and call.written <= FOLDED_ELEMENTS and call.work <= FOLDED_WORK:
             self.foldable.update(outputs)
         return outputs

@@ -1,17 +1,20 @@
 """Jacobians and Hessians: a derivative along one direction, batched over a basis."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from ops.core.call import MAX_OUTPUTS
 from ops.core.errors import LimitError, OpError
 from ops.core.spec import Shape, Spec
-from ops.transforms.batch import Batcher
+from ops.transforms.batch import CHUNK_BYTES, Batcher
 from ops.transforms.forward import pushed
 from ops.transforms.reverse import adjoints, pulled, summed_to
 from ops.transforms.rules import Rules
 from opserve.dtypes import MAX_RANK, DType, widened
+
+_FOLDED_WORK = 500_000_000
 
 
 class Matrices:
@@ -55,6 +58,7 @@ class Matrices:
                 if row is not None and specs[k].size:
                     rows[k] = trace.cast(self._by_sample(row), specs[k].dtype)
             rows = dict(zip(rows, self._batcher.mapped({index: indices}, list(rows.values())), strict=True))
+            self._fold(indices, rows.values())
         order = [1, 2, 0] if last else [1, 0, 2]
         return [
             trace.reshaped(trace.apply("Transpose", rows[k], perm=order), spec.shape)
@@ -62,6 +66,14 @@ class Matrices:
             else trace.filled(spec, 0)
             for k, spec in enumerate(specs)
         ]
+
+    def _fold(self, basis: int, results: Iterable[int]) -> None:
+        """A basis times a model's first or last weights is the same for every request, so the plan keeps it."""
+        trace = self._trace
+        for call, inputs, outputs, _ in trace.steps_between([basis], results):
+            small = sum(spec.nbytes for spec in call.outputs) <= CHUNK_BYTES and call.work <= _FOLDED_WORK
+            if small and trace.foldable.issuperset(value for value in inputs if value is not None):
+                trace.foldable.update(outputs)
 
     def _by_sample(self, value: int) -> int:
         return self._trace.reshaped(value, (self._samples, self._trace.specs[value].size // self._samples))
@@ -92,6 +104,11 @@ class Matrices:
     def hessians(self, wrt: Sequence[int], found: Mapping[int, int]) -> list[int]:
         """The block of every pair, row by row, given the `adjoints`. This is forward mode over reverse mode."""
         rules, specs = self._rules.hoisting(), self._trace.specs
+        if len(wrt) ** 2 > MAX_OUTPUTS:
+            detail = (
+                f"A full Hessian has a block for each pair of wrt, and {len(wrt):,} give more than {MAX_OUTPUTS:,}."
+            )
+            raise OpError("arity", detail, ("wrt",))
 
         def row(a: int) -> list[int]:
             def along(da: int) -> list[int | None]:
@@ -120,9 +137,10 @@ class Matrices:
             moved = pushed(self._rules.hoisting(), {x: dx}, [value for pair in bends for value in pair])
             total = None
             for value, part in bends:
-                if value in moved and part in moved and (spec := trace.specs[value]).size:
+                spec = trace.specs[value]
+                if value in moved and part in moved and (stride := strides.get(value) if self._lead else spec.size):
                     term = trace.apply("Mul", moved[value], summed_to(trace, moved[part], spec))
-                    term = trace.cast(self._sum(term, strides.get(value, spec.size)), trace.specs[dx].dtype)
+                    term = trace.cast(self._sum(term, stride), trace.specs[dx].dtype)
                     total = term if total is None else trace.apply("Add", total, term)
             return [total]
 

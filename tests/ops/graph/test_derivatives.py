@@ -276,3 +276,14 @@ def test_chunks_shrink_to_fit_the_memory_limit(asked):
     close((found.hessians or found.gradients)["x"], (expected.hessians or expected.gradients)["x"])
     with pytest.raises(LimitError, match="OPSERVE_MAX_MEMORY"):
         Function(NETWORK, Budget(max_memory=50_000)).gradient(given, wrt=["x"], **asked)
+
+
+def test_planning_is_held_to_the_memory_limit():
+    names = [f"x{k}" for k in range(60)]
+    nodes = [("Sum", " ".join(names), "y"), *[("Mul", "y y", "y")] * 20]
+    function, given = Function(graph(" ".join(names), nodes, "y"), Budget(max_memory=1 << 20)), [np.zeros(())] * 60
+    function.gradient(given)
+    with pytest.raises(LimitError, match="OPSERVE_MAX_MEMORY"):
+        function.gradient(given, hessian="full")
+    with pytest.raises(OpError, match="a block for each pair of wrt"):
+        function.gradient(given, wrt=names * 2, hessian="full")
