@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 import opserve
 from app.errors import HttpError, error_reply
@@ -18,6 +18,7 @@ from app.http.endpoints import Catalogue
 from app.http.gateway import Gateway
 from app.http.metrics import Metrics
 from app.http.query import check_declared_query
+from app.http.tracing import traced
 from app.routes import catalogue, compute, health, pages
 from app.routes.inference_protocol import infer, metadata
 from app.settings import Settings
@@ -50,10 +51,10 @@ class Service(FastAPI):
         for router in DESCRIBING_ROUTERS:
             self.include_router(router)
         self.gateway = Gateway(self.catalogue, COMPUTING_ROUTES, super().__call__, metrics)
-        self.entry: ASGIApp = self.gateway
+        self.entry = traced(self.gateway, COMPUTING_ROUTES)
         if settings.cors_origins:
             self.entry = CORSMiddleware(
-                self.gateway, settings.cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+                self.entry, settings.cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
             )
 
     def openapi(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from app.http.connection import Connection, WorkerState
 from app.http.crowding import shed
 from app.http.handover import Handover
 from app.http.log_stream import logging_without_waiting
+from app.http.tracing import flush_spans
 from app.main import Service
 from app.settings import MIB, Settings, available_cpus
 from app.supervisor import REPLACED, STOP_SIGNALS, Flag, Supervisor
@@ -140,6 +141,7 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         with logging_without_waiting():
             worker.run([listener])
+            flush_spans()
     except BaseException:
         logger.exception("A worker failed.")
         os._exit(1)

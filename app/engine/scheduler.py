@@ -28,7 +28,7 @@ class Scheduler:
         try:
             while True:
                 await task.wait_for_room()
-                answer = await loop.run_in_executor(self._threads, contextvars.Context().run, task.attempt)
+                answer = await loop.run_in_executor(self._threads, contextvars.copy_context().run, task.attempt)
                 if answer is not None:
                     return answer
         finally:

@@ -10,6 +10,9 @@ from starlette.types import Message, Scope, Send
 from app.http.endpoints import Headers
 from app.http.log_stream import STANDARD_OUTPUT, log_stream
 
+TRACE = "opserve.trace"
+"""The key in a scope of the fields that name its span, if it has one."""
+
 _PLAIN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 
 
@@ -39,5 +42,6 @@ def log_request(scope: Scope, identifier: bytes, status: int, seconds: float, re
         "seconds": round(seconds, 6),
         "received_bytes": received,
         "sent_bytes": sent,
+        **scope.get(TRACE, {}),
     }
     log_stream(STANDARD_OUTPUT).write(dumps(record) + "\n")
