@@ -10,6 +10,7 @@ from opserve.client.errors import (
     LimitError,
     NotFoundError,
     OpserveError,
+    OrderError,
     ServerError,
     StatusError,
     TimedOutError,
@@ -21,6 +22,6 @@ from opserve.client.requests import Spec, node
 
 __all__ = [
     "AccessError", "ArgumentError", "AsyncClient", "BadReplyError", "Client", "ConnectionFailedError", "Cost",
-    "InvalidRequestError", "LimitError", "NotFoundError", "OpserveError", "Plan", "Result", "ServerError", "Spec",
-    "StatusError", "TimedOutError", "TransportError", "UnavailableError", "node",
+    "InvalidRequestError", "LimitError", "NotFoundError", "OpserveError", "OrderError", "Plan", "Result",
+    "ServerError", "Spec", "StatusError", "TimedOutError", "TransportError", "UnavailableError", "node",
 ]  # fmt: skip

@@ -17,7 +17,19 @@ from opserve.client.headers import common_headers
 from opserve.client.ownership import LoopTransports, ProcessTransports
 from opserve.client.replies import OutputArrays, Plan, Result, read_document, read_result
 from opserve.client.requests import listed, request_body
-from opserve.client.targets import Document, Gradients, Message, Named, Op, Outputs, Planned, Reader, Target, Values
+from opserve.client.targets import (
+    Document,
+    Gradients,
+    Graph,
+    Message,
+    Named,
+    Op,
+    Outputs,
+    Planned,
+    Reader,
+    Target,
+    Values,
+)
 from opserve.client.transport import AsyncPlainTransport, PlainTransport
 
 Listing = TypeVar("Listing")
@@ -79,10 +91,10 @@ class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing
     def graph(
         self, nodes: Sequence[Message], outputs: str | Sequence[str] | None = None
     ) -> Target[Values, Outputs, Gradients, Planned]:
-        """A graph of `opserve.node`s. Call it with its inputs by name. `outputs` defaults to the last node's."""
+        """A graph of `opserve.node`s. `outputs` defaults to the last node's."""
         if outputs is None:
             outputs = [name for last in nodes[-1:] for name in last.get("outputs", ()) if name]
-        return Target(self._ask, "/v1/graph", {"nodes": nodes, "outputs": listed(outputs)})
+        return Graph(self._ask, "/v1/graph", {"nodes": nodes, "outputs": listed(outputs)})
 
     def ops(self, q: str | None = None, family: str | None = None) -> Listing:
         """The name, family and summary of each op that matches."""

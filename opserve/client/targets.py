@@ -134,6 +134,20 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         return {**chosen, "inputs": inputs}
 
 
+class Graph(Target[Values, Outputs, Gradients, Planned]):
+    def _arguments(self, inputs: Any, keywords: dict[str, Any]) -> Message:
+        """By position, the inputs are the names that no other node writes, in the order of their first use."""
+        message = super()._arguments(inputs, keywords)
+        if type(message["inputs"]) is not tuple:
+            return message
+        nodes = self._fields["nodes"]
+        writers = {name: node for node in reversed(nodes) for name in node.get("outputs", ())}
+        read = [name for node in nodes for name in node.get("inputs") or () if name and writers.get(name, node) is node]
+        if len(names := list(dict.fromkeys(read))) != len(inputs):
+            raise ArgumentError(f"The graph takes the inputs {names}, but got {len(inputs)} by position.")
+        return {**message, "inputs": dict(zip(names, inputs, strict=True))}
+
+
 class Named(Target[Values, Outputs, Gradients, Planned], Generic[Values, Outputs, Gradients, Planned, Document]):
     """A target that the server knows by name."""
 

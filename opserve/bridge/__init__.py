@@ -1,0 +1,1 @@
+"""What `opserve.torch` and `opserve.jax` share. It imports neither framework."""
