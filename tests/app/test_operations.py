@@ -179,6 +179,18 @@ def test_sigterm_finishes_what_was_accepted(tmp_path):
         assert "Traceback" not in running.log
 
 
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    with serving(plugin=HOLDING_PLUGIN) as running, connected(running, holding(tmp_path / "job")):
+        wait_until((tmp_path / "job").exists)
+        os.killpg(running.process.pid, signal.SIGINT)
+        with client_of(running) as client:
+            wait_until(lambda: status_of(client, "/healthz") is None)
+        assert running.process.poll() is None
+        os.killpg(running.process.pid, signal.SIGINT)
+        assert running.process.wait(30) == 0
+        assert (tmp_path / "job").exists()
+
+
 def test_workers_end_with_their_supervisor():
     with serving() as running, client_of(running) as client:
         assert status_of(client, "/healthz") == 200
