@@ -61,7 +61,7 @@ def describe_op(op: Op) -> Description:
         "inplace": [list(pair) for pair in op.inplace],
         "onnx": op.name if op.onnx else None,
         "elementwise": op.elementwise,
-        "gradient": None if op.gradient is None else _gradient_nodes(op, sample),
+        "gradient": None if op.gradient is None or op.derives else _gradient_nodes(op, sample),
         **op_examples(op, sample),
     }
 

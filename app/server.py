@@ -25,6 +25,7 @@ from app.http.tracing import flush_spans
 from app.main import Service
 from app.settings import MIB, Settings, available_cpus
 from app.supervisor import REPLACED, STOP_SIGNALS, Flag, Supervisor
+from ops.formula.compiling import set_compiling
 from ops.runtime.threads import set_thread_count
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
             other.close()
         settings = service.catalogue.settings
         set_thread_count(settings.threads or available_cpus())
+        set_compiling("when it pays" if settings.compile else "never")
         keep_freed_memory(kept_bytes(settings))
         sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.
         service.gateway.metrics.take_row(row)
@@ -190,6 +192,7 @@ def serve(settings: Settings) -> None:
     _allow_open_files(2 * settings.max_connections + 2 * settings.workers + 256)
     # Threads do not survive a fork, so the supervisor starts none of ours.
     set_thread_count(1)
+    set_compiling("never")
     blas_threads = settings.threads or max(1, available_cpus() // settings.workers)
     os.environ["OPENBLAS_NUM_THREADS"] = str(blas_threads)  # SciPy's own BLAS may be loaded later.
     threadpoolctl.threadpool_limits(blas_threads)

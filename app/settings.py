@@ -76,6 +76,7 @@ class Settings(BaseSettings):
     threads: NonNegativeInt = Field(
         0, description="Threads for one large op; 0 is the CPUs, which BLAS divides among the workers."
     )
+    compile: bool = Field(True, description="Compile formulas that run often. Without it NumPy runs them all.")
     models: DirectoryPath | None = Field(None, description="A folder of ONNX models to load.")
     watch: bool = Field(False, description="Reload the models when their folder changes.")
     plugin: Annotated[list[FilePath], NoDecode, BeforeValidator(_split_commas)] = Field(

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ops.core.call import Call
-from ops.core.errors import NotFoundError, OpError
+from ops.core.errors import FAILURES, NotFoundError, OpError
+from ops.core.formulas import fills_out
 from ops.core.registry import NameClashError, all_ops
 from ops.core.sample import Sample
 from ops.core.schema import Op
@@ -59,7 +59,7 @@ def check_plugins(added: list[Op]) -> None:
     for op in sorted(added, key=lambda op: op.gradient_of is not None):
         _plan_example(op)
         if op.elementwise:
-            _check_out_is_filled(op)
+            _check_result_is_given(op)
 
 
 def _run_file(path: Path) -> None:
@@ -108,8 +108,8 @@ def _plan_gradient(graph: Graph, example: Sample) -> None:
     make_plan(graph, trace, Wanted(differentiate=True), inputs, {})
 
 
-def _check_out_is_filled(op: Op) -> None:
-    """A kernel that returns its result instead would hand callers whatever the memory held before."""
+def _check_result_is_given(op: Op) -> None:
+    """A kernel that leaves `out` as it is would hand callers whatever the memory held before."""
     example = example_of(op)
     call = Call(op, example.inputs, op.read_attrs(example.attrs))
     dtype, shape = call.outputs[0]
@@ -118,12 +118,15 @@ def _check_out_is_filled(op: Op) -> None:
     zeros, ones = np.zeros(shape, dtype).ravel(), np.ones(shape, dtype).ravel()
     try:
         with np.errstate(all="ignore"):
-            for out in (zeros, ones):
-                call.block_kernel(*blocks, out=out)
-    except (Exception, SystemExit):
-        if "out" in inspect.signature(op.kernel).parameters:
-            return  # A kernel that raises fails only the requests that call it.
-    if np.any((zeros == 0) & (ones == 1)):
-        raise PluginError(
-            f"The plug-in op {op.name} must write its result into its parameter `out`: out[...] = result."
-        )
+            if fills_out(op.kernel):
+                for out in (zeros, ones):
+                    op.kernel(*blocks, **call.attrs, out=out)
+                missing = bool(np.any((zeros == 0) & (ones == 1)))
+            else:
+                missing = op.kernel(*blocks, **call.attrs) is None
+    except FAILURES as error:
+        # A kernel that raises fails only the requests that call it, unless it forgot to take `out`.
+        missing = isinstance(error, NameError) and error.name == "out"
+    if missing:
+        how = "return its result, or else write it into its parameter `out`: out[...] = result"
+        raise PluginError(f"The plug-in op {op.name} must {how}.")

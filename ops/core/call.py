@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,24 +10,22 @@ from typing import Any
 import numpy as np
 
 from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
+from ops.core.formulas import converted, float_holding, term_of_call
 from ops.core.gradient import Expression, Symbol
+from ops.core.products import with_zero_winning
 from ops.core.schema import Op, Port, Rule, named_ports
 from ops.core.spec import Shape, Spec, Tensor, broadcast_shape
-from ops.runtime.halves import TABLE_SIZE, convert_into, converted, look_up
-from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
+from ops.formula.chain import Link, kernel_of
+from ops.formula.loop import Loop, reduced_axes
+from ops.formula.lowering import chained
+from ops.formula.term import Term
+from opserve.dtypes import FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
 
 # Work is counted in flops of a matrix product, the fastest thing a kernel does. These are the prices of the rest.
 WORK_PER_ELEMENT = 64
 WORK_PER_CALL = 250_000
 
 MAX_OUTPUTS = 10_000
-
-
-def float_holding(dtype: DType) -> DType:
-    """The float dtype that values of any dtype become."""
-    if dtype in FLOATS:
-        return dtype
-    return FLOAT32 if dtype.itemsize <= 2 else FLOAT64
 
 
 def input_ports(op: Op, count: int) -> tuple[Port, ...]:
@@ -44,12 +43,21 @@ def _keywords(rule: Rule) -> frozenset[str] | None:
 
 
 class Call:
-    """`inputs` holds a Spec for each argument, the array where it decides a shape, and None where it is skipped."""
+    """`inputs` holds a Spec for each argument, the array where it decides a shape, and None where it is skipped.
+
+    `derivatives` are the positions of the inputs that carry one. Zero wins in the products that hold them.
+    """
 
     def __init__(
-        self, op: Op, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any], output_count: int | None = None
+        self,
+        op: Op,
+        inputs: Sequence[Tensor | None],
+        attrs: Mapping[str, Any],
+        output_count: int | None = None,
+        derivatives: tuple[int, ...] = (),
     ) -> None:
         self.op = op
+        self.derivatives = derivatives
         self.inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
         self.attrs = attrs
         self.output_count = output_count
@@ -69,7 +77,7 @@ class Call:
     def _named(self, rule: Rule) -> dict[str, Any]:
         available = {**self.attrs, "output_count": self.output_count}
         wanted = _keywords(rule)
-        return dict(self.attrs) if wanted is None else {name: available[name] for name in wanted - {"out"}}
+        return dict(self.attrs) if wanted is None else {name: available[name] for name in wanted}
 
     def _apply(self, rule: Rule) -> Any:
         return rule(*self.inputs, **self._named(rule))
@@ -209,41 +217,66 @@ class Call:
 
     @functools.cached_property
     def scratch(self) -> int:
-        """Bytes that a whole-array kernel holds at its peak, beyond its inputs and outputs."""
+        """Bytes that the kernel holds at its peak, beyond its inputs and outputs."""
+        if self.formula:
+            return self._loop.scratch_bytes()
         tensors = (*self.read, *self.outputs)
         widening = 0 if self.op.moves_data else sum(4 * x.size for x in tensors if widened(x.dtype) != x.dtype)
+        if self.op.bilinear and self.derivatives:
+            widening += sum(
+                (3 if k < len(self.read) else 6) * x.size * widened(x.dtype).itemsize for k, x in enumerate(tensors)
+            )
         if self.op.scratch:
             return widening + self._measure(self.op.scratch) * (2 if widening else 1)
         return 0 if self.op.view else widening + 2 * sum(x.size * widened(x.dtype).itemsize for x in tensors)
 
     def _bound_kernel(self) -> Rule:
         named = self._named(self.op.kernel)
-        return functools.partial(self.op.kernel, **named) if named else self.op.kernel
+        kernel = functools.partial(self.op.kernel, **named) if named else self.op.kernel
+        if not (self.op.bilinear and self.derivatives):
+            return kernel
+        ports = enumerate(input_ports(self.op, len(self.inputs)))
+        addends = [k for k, port in ports if port.dtypes & FLOATS and not port.shape_only and k not in self.op.bilinear]
+        return with_zero_winning(kernel, self.op.bilinear, addends)
 
     @functools.cached_property
-    def block_kernel(self) -> Rule:
-        """An elementwise kernel with its attributes bound, taking and filling blocks of the call's own dtypes."""
-        kernel = self._bound_kernel()
-        stored = [tensor.dtype for tensor in (*self._given(), *self.outputs)]
-        computed = stored if self.op.moves_data else [widened(dtype) for dtype in stored]
-        if self.op.as_float:
-            computed = [np.result_type(*map(float_holding, computed))] * len(stored)
-        if computed == stored:
-            return kernel
+    def shape(self) -> Shape:
+        """The shape that a formula runs over."""
+        return self.outputs[0].shape if self.op.elementwise else np.broadcast_shapes(*[x.shape for x in self._given()])
 
-        def converting(*blocks: Array | None, out: Array) -> None:
-            dtypes = iter(computed)
-            inputs = [None if block is None else converted(block, next(dtypes)) for block in blocks]
-            result = out if out.dtype == computed[-1] else np.empty(out.shape, computed[-1])
-            kernel(*inputs, out=result)
-            if result is not out:
-                convert_into(out, result)
+    @functools.cached_property
+    def formula(self) -> Term | None:
+        """The op's steps, over inputs numbered by their positions. None if the op is not a formula."""
+        if not self.op.is_formula:
+            return None
+        dtypes = [None if x is None else x.dtype for x in self.inputs]
+        try:
+            return chained(
+                term_of_call(self.op, dtypes, self.outputs[0].dtype, self.attrs, len(self.shape)), self.derivatives
+            )
+        except FAILURES as error:
+            raise self.op.explain(error)  # noqa: B904
 
-        # Only our own kernels are known to take any value and to give the same result each time.
-        unary = len(self.op.inputs) == 1 and stored == [stored[-1]] * 2 and stored[-1] in HALVES
-        if unary and self.written > 2 * TABLE_SIZE and self.op.kernel.__module__.startswith("ops.library."):
-            return functools.partial(look_up, converting)
-        return converting
+    @functools.cached_property
+    def axes(self) -> tuple[int, ...]:
+        """The axes of a formula's rows."""
+        if self.op.elementwise or self.formula is None:
+            return ()
+        shrunk = tuple(axis for axis, size in enumerate(self.outputs[0].shape) if size != self.shape[axis])
+        return reduced_axes([self.formula], len(self.shape)) or shrunk
+
+    @functools.cached_property
+    def _loop(self) -> Loop:
+        assert self.formula
+        dtypes, registers = tuple([x.dtype for x in self._given()]), itertools.count()
+        link = Link(self.formula, tuple([None if x is None else next(registers) for x in self.inputs]))
+        return Loop(kernel_of(dtypes, (link,), (len(dtypes),)), self.shape, self.outputs, self.axes)
+
+    def _run_formula(self, arrays: Sequence[Array | None]) -> list[Array]:
+        try:
+            return self._loop.run([x for x in arrays if x is not None])
+        except FAILURES as error:
+            raise self.op.explain(error)  # noqa: B904
 
     def _empty_results(self, arrays: Sequence[Array | None]) -> list[Array]:
         if check := self.op.when_empty:
@@ -256,6 +289,8 @@ class Call:
     @functools.cached_property
     def array_kernel(self) -> Callable[[Sequence[Array | None]], list[Array]]:
         """A whole-array kernel with its attributes bound, whose results are just what `outputs` promises."""
+        if self.formula:
+            return self._run_formula
         op, outputs, kernel = self.op, self.outputs, self._bound_kernel()
         if not self.written:
             return self._empty_results

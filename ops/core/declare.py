@@ -5,6 +5,7 @@ dtype, and `T` if left out; `?` marks it optional and `...` variadic. The kernel
 attributes. Lines of its docstring that read `name: text` document a port or an attribute.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,10 +13,13 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from ops.core.attributes import Attribute
 from ops.core.batching import Batching
-from ops.core.gradient import GradientMaker
+from ops.core.formulas import fills_out, with_formula_gradient
+from ops.core.gradient import GO, GradientMaker, I, Node
 from ops.core.registry import register
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Interval, Op, Port, Rule
+from ops.formula.derivative import gradient_of
+from ops.formula.tracing import Rules, Values, formula
 from opserve.dtypes import BY_NAME, FLOATS, INDICES, DType
 
 Kernel = TypeVar("Kernel", bound=Rule)
@@ -45,7 +49,7 @@ class Options(TypedDict, total=False):
     work: Rule
     """Time beyond one pass over the tensors, in flops of a matrix product. It defaults to `flops`."""
     inplace: Sequence[tuple[int, int]]
-    """Pairs of an input and the output that may take over its memory."""
+    """Pairs of an input and the output that may take over its memory, as the description of the op lists them."""
     gradient: GradientMaker
     gradient_of: str
     """The op whose gradient maker emits this one, which supplies the example and the samples."""
@@ -78,6 +82,10 @@ class OpOptions(Options, total=False):
     """The result may share memory with an input. It implies `moves_data`."""
     batch: Batching
     """How it does a stack of calls at once, and keeps samples apart. By default it follows its decomposition."""
+    reshapes: bool
+    """The result is the first input in another shape, which the plan then knows. It implies `view`."""
+    bilinear: Collection[int]
+    """The positions of the inputs that are multiplied together, and summed. In a derivative, zero wins among them."""
     decomposition: Rule
     """The op in other ops, written as a composite is. It stands in for `gradient`, and the kernel gives the value."""
 
@@ -88,7 +96,12 @@ class PointwiseOptions(Options, total=False):
     as_float: bool
     """Inputs of any dtype reach the kernel as one float dtype that holds them all."""
     one_pass: bool
-    """The kernel is right even when `out` is one of its inputs, which saves a copy in place."""
+    """Has no effect: `out` is never one of the inputs."""
+    slope: Rules
+    """The derivative as a function of the inputs and attributes, or one for each input, where the formula's own would
+    cancel or overflow."""
+    backward: "Sequence[Backward]"
+    """Named gradient ops of a function of one input, derived from its formula. The first is the op's gradient."""
     domain: Interval | Mapping[str, Interval]
     """Where samples are drawn, for all inputs or by name."""
 
@@ -99,11 +112,59 @@ def op(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kerne
 
 
 def pointwise(signature: str, **options: Unpack[PointwiseOptions]) -> Callable[[Kernel], Kernel]:
-    """Declare an elementwise op, whose kernel fills `out` from one block of each input.
+    """Declare an elementwise op, whose kernel is a NumPy expression of its inputs.
 
-    The blocks have the shape of `out`, at least one axis and at least one element. They may be strided.
+    The expression is traced, which gives its derivatives and lets it fuse with its neighbours. A kernel that cannot be
+    traced, or that fills a parameter `out`, is called on blocks of one shape, with at least one axis and one element.
     """
-    return _declaration(signature, dict(options), elementwise=True)
+    rest: dict[str, Any] = {**options, "is_formula": True}
+    slope, backward = rest.pop("slope", None), rest.pop("backward", ())
+    rest.pop("one_pass", None)
+    if backward:
+        rest.setdefault("gradient", backward[0].node())
+
+    def declare(function: Any) -> Any:
+        kernel = formula(slope=slope)(function) if slope else function
+        register(forward := _declared(signature, kernel, dict(rest), elementwise=True))
+        for gradient_op in backward:
+            gradient_op.declare(forward)
+        return kernel
+
+    return declare
+
+
+class Backward:
+    """A gradient op of two inputs: X, and the gradient that arrives, in either order."""
+
+    def __init__(self, signature: str, summary: str, **options: Unpack[PointwiseOptions]) -> None:
+        self._signature = signature
+        self._summary = summary
+        self._options = options
+        self._name, _, ports = signature.partition("(")
+        self._x_is_first = ports.startswith("X")
+
+    def node(self) -> Node:
+        return Node(self._name, I(0), GO(0)) if self._x_is_first else Node(self._name, GO(0), I(0))
+
+    def declare(self, forward: Op) -> None:
+        gradient = gradient_of(forward.kernel)
+
+        @functools.wraps(forward.kernel)
+        def kernel(first: Values, second: Values, **attrs: Any) -> Values:
+            return gradient(second, first, **attrs) if self._x_is_first else gradient(first, second, **attrs)
+
+        doc = "\n".join([self._summary, "", *(f"{name}: {attr.doc}" for name, attr in forward.attrs.items())])
+        assert not isinstance(forward.domain, Mapping)
+        inherited: PointwiseOptions = {"doc": doc, "gradient_of": forward.name, "domain": {"X": forward.domain}}
+        pointwise(self._signature, **(inherited | self._options))(kernel)
+
+
+def rowwise(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kernel]:
+    """Declare a formula that also takes `np.sum`, `np.mean` or `np.max` along one set of axes, with `keepdims`.
+
+    Its inputs must broadcast together. The output has their shape, or is 1 long on those axes.
+    """
+    return _declaration(signature, {**options, "is_formula": True}, elementwise=False)
 
 
 def composite(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kernel]:
@@ -120,6 +181,14 @@ def composite(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel]
 def unlisted(signature: str, kernel: Rule, **options: Unpack[OpOptions]) -> Op:
     """An op that no request can name. A `Node` takes the object."""
     return _declared(signature, kernel, dict(options), elementwise=False)
+
+
+def unlisted_pointwise(signature: str, kernel: Rule, **options: Unpack[PointwiseOptions]) -> Op:
+    return _declared(signature, kernel, {**options, "is_formula": True}, elementwise=True)
+
+
+def unlisted_rowwise(signature: str, kernel: Rule, **options: Unpack[OpOptions]) -> Op:
+    return _declared(signature, kernel, {**options, "is_formula": True}, elementwise=False)
 
 
 _SIGNATURE = re.compile(r"([A-Za-z]\w*)\((.*)\)\s*->\s*(.+)", re.ASCII)
@@ -162,6 +231,8 @@ def _declared(signature: str, kernel: Rule, options: dict[str, Any], elementwise
     name, inputs, outputs = match.groups()
     types = _DEFAULT_TYPES | {key: frozenset(dtypes) for key, dtypes in options.pop("types", {}).items()}
     flagged = {field: options.pop(option, ()) for option, field in _PORT_FLAGS.items()}
+    if options.get("reshapes"):
+        options["view"] = True
     if options.get("view"):
         options["moves_data"] = True
 
@@ -183,12 +254,14 @@ def _declared(signature: str, kernel: Rule, options: dict[str, Any], elementwise
         if parameter.kind is parameter.KEYWORD_ONLY and key not in ("out", "output_count")
     }
     family = options.pop("family", None) or kernel.__module__.removeprefix("ops.library.").partition(".")[0]
-    return Op(
+    outs = tuple(port(written, {}) for written in outputs.split(","))
+    derives = options.get("is_formula") and "gradient" not in options and outs[0].dtypes & FLOATS
+    return (with_formula_gradient if derives and not fills_out(kernel) else Op)(
         name=name,
         family=family,
         doc=f"{summary}\n\n{_NAMED_LINE.sub('', rest)}".strip(),
         inputs=tuple(port(written, flagged) for written in inputs.split(",") if written.strip()),
-        outputs=tuple(port(written, {}) for written in outputs.split(",")),
+        outputs=outs,
         attrs=attrs,
         kernel=kernel,
         elementwise=elementwise,

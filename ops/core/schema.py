@@ -1,6 +1,6 @@
 """What an op takes and gives: everything that its one declaration says."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,7 @@ class Op:
     attrs: Mapping[str, Attribute]
     kernel: Rule
     elementwise: bool
+    is_formula: bool = False
     aliases: Sequence[str] = ()
     onnx: bool = False
     shape: Rule | None = None
@@ -78,6 +79,8 @@ class Op:
     when_empty: Rule | None = None
     inplace: Sequence[tuple[int, int]] = ()
     gradient: GradientMaker | None = None
+    derives: Callable[[], bool] | None = None
+    """Set if the gradient comes from the formula. It says whether that has one."""
     gradient_of: str | None = None
     decomposition: Rule | None = None
     batch: Batching | None = None
@@ -91,7 +94,8 @@ class Op:
     view: bool = False
     broadcast: bool = False
     as_float: bool = False
-    one_pass: bool = False
+    reshapes: bool = False
+    bilinear: Collection[int] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -110,7 +114,7 @@ class Op:
 
     @property
     def has_gradient(self) -> bool:
-        return self.gradient is not None or self.decomposition is not None
+        return self.derives() if self.derives else self.gradient is not None or self.decomposition is not None
 
     def differentiable(self, port: Port) -> bool:
         """Whether the input has a gradient when it holds floats."""

@@ -1,97 +1,106 @@
-"""Runs of elementwise steps, found among the others and made into chains."""
+"""Runs of steps that are formulas, found among the others and made into one loop each."""
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ops.core.spec import Spec
+from ops.core.call import Call
+from ops.core.spec import Shape, Spec
+from ops.formula.chain import Link, extent_of, kernel_of
+from ops.formula.loop import Loop
+from ops.formula.term import Term, constant
 from ops.graph.trace import Step
-from ops.runtime.blocks import Chain, Link, Takeover
-from opserve.dtypes import DType
+from ops.runtime.layout import kept_shape
+from opserve.dtypes import Array
 
 Group = list[Step]
 
-# A job can be stopped only between blocks, so one block's way through a chain has to stay short.
-LONGEST_CHAIN = 128
+# Compiling takes time in proportion to the steps, and a loop can follow only so many arrays at speed.
+MOST_STEPS = 1200
+MOST_SOURCES = 48
+
+
+class _Run:
+    """Steps over one shape. Those that sum along rows share their axes, and others may work on the rows' results."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.axes: tuple[int, ...] = ()
+        self.steps: Group = []
+        self.made: set[int | None] = set()
+        self._sources: set[int | None] = set()
+        self._length = 0
+
+    def takes(self, call: Call) -> bool:
+        if call.formula is None or (extent := extent_of(call.formula)).is_opaque:
+            return False
+        if self._length + extent.steps > MOST_STEPS or len(self._sources) + len(call.inputs) > MOST_SOURCES:
+            return False
+        if call.axes:
+            return call.shape == self.shape and self.axes in ((), call.axes)
+        return call.shape == self.shape or (bool(self.axes) and call.shape == kept_shape(self.shape, self.axes))
+
+    def add(self, step: Step) -> None:
+        assert step.call.formula
+        extent = extent_of(step.call.formula)
+        self._length += MOST_STEPS if extent.is_opaque else extent.steps
+        self._sources.update(set(step.inputs) - self.made)
+        self.made.update(step.outputs)
+        self.axes = self.axes or step.call.axes
+        self.steps.append(step)
 
 
 def grouped(steps: Sequence[Step]) -> list[Group]:
-    """Elementwise steps of one shape together, and every other step alone, in an order that can run.
+    """Formulas of one shape together, and every other step alone, in an order that can run.
 
     A view or a small step in the middle of a run moves ahead of it, if it needs nothing from it.
     """
     groups: list[Group] = []
-    run: Group = []
-    made: set[int | None] = set()
+    run: _Run | None = None
     for step in steps:
         call = step.call
-        if run:
-            spec = run[0].call.outputs[0]
-            if call.op.elementwise and call.outputs[0].shape == spec.shape and len(run) < LONGEST_CHAIN:
-                run.append(step)
-                made.update(step.outputs)
-                continue
-            if made.isdisjoint(step.inputs) and (call.op.view or 8 * call.elements < spec.size):
+        if run and not run.takes(call):
+            if run.made.isdisjoint(step.inputs) and (call.op.view or 8 * call.elements < run.steps[0].call.written):
                 groups.append([step])
                 continue
-            groups.append(run)
-        if call.op.elementwise:
-            run, made = [step], set(step.outputs)
-        else:
-            run = []
+            groups.append(run.steps)
+            run = None
+        if call.formula is None:
             groups.append([step])
-    return [*groups, run] if run else groups
+        else:
+            run = run or _Run(call.shape)
+            run.add(step)
+    return [*groups, run.steps] if run else groups
 
 
-def _last_readers(group: Group) -> dict[int | None, int]:
-    return {value: index for index, step in enumerate(group) for value in step.inputs}
-
-
-def chain_of(group: Group, writes: Sequence[int]) -> tuple[Chain, tuple[int, ...]]:
-    """The group as a chain, and the values that it reads. Values that stay inside it share scratch blocks."""
-    made = {step.outputs[0]: step.call.outputs[0].dtype for step in group}
-    last_reader = _last_readers(group)
-    sources = tuple(value for value in last_reader if value is not None and value not in made)
-    register: dict[int | None, int] = {value: index for index, value in enumerate((*sources, *writes))}
-    first_scratch = len(register)
-    register[None] = -1
-    scratch: list[DType] = []
-    idle: dict[DType, list[int]] = {}
-    links = []
-    for index, step in enumerate(group):
-        (output,) = step.outputs
-        if output not in register:
-            if idle.get(made[output]):
-                register[output] = idle[made[output]].pop()
+def loop_of(
+    group: Group, writes: Sequence[int], specs: Mapping[int, Spec], known: Mapping[int, Array]
+) -> tuple[Loop, tuple[int, ...]]:
+    """The group as one loop, and the values that it reads. A known value that is one number joins the formula."""
+    made = [step.outputs[0] for step in group]
+    register: dict[int | None, int | Term | None] = {None: None, **dict.fromkeys(made)}
+    sources: list[int] = []
+    for value in (value for step in group for value in step.inputs):
+        if value is not None and value not in register:
+            if (array := known.get(value)) is not None and array.size and (array.size == 1 or not any(array.strides)):
+                register[value] = constant(array.flat[0], array.dtype)
             else:
-                register[output] = first_scratch + len(scratch)
-                scratch.append(made[output])
-        reads = tuple([register[value] for value in step.inputs])
-        links.append(Link(step.call.block_kernel, reads, register[output], step.explain))
-        for value in set(step.inputs):
-            if value is not None and last_reader[value] == index and register[value] >= first_scratch:
-                idle.setdefault(made[value], []).append(register[value])
-    flops = sum([step.call.flops for step in group])
-    return Chain(group[0].call.outputs[0].shape, links, [made[value] for value in writes], scratch, flops), sources
+                register[value] = len(sources)
+                sources.append(value)
+    own = {value: index for index, value in enumerate(made, len(sources))}
+    register.update(own.items())
+    links = [Link(step.call.formula, tuple([register[x] for x in step.inputs])) for step in group if step.call.formula]
+    kernel = kernel_of(tuple([specs[x].dtype for x in sources]), tuple(links), tuple([own[x] for x in writes]))
+    axes = max(step.call.axes for step in group)
+    return Loop(kernel, group[0].call.shape, [specs[value] for value in writes], axes), tuple(sources)
 
 
 def takeovers_of(
-    group: Group, sources: Sequence[int], writes: Sequence[int], specs: Mapping[int, Spec], spare: Collection[int]
-) -> dict[int, Takeover]:
-    """Which outputs take over the memory of a `spare` input, following the ops' in-place pairs along the chain."""
-    position = {value: index for index, value in enumerate(sources) if value in spare}
-    if not position:
-        return {}
-    memory_of: dict[int | None, int] = {value: value for value in position}
-    slot = {value: index for index, value in enumerate(writes)}
-    last_reader = _last_readers(group)
+    sources: Sequence[int], writes: Sequence[int], specs: Mapping[int, Spec], spare: Collection[int]
+) -> dict[int, int]:
+    """For outputs that can take over the memory of a `spare` input, that input's position."""
+    free = [index for index, value in enumerate(sources) if value in spare]
     takeovers = {}
-    for index, step in enumerate(group):
-        (output,) = step.outputs
-        for paired, _ in step.call.op.inplace:
-            source = memory_of.get(step.inputs[paired]) if paired < len(step.inputs) else None
-            if source is not None and source in position and specs[source] == specs[output]:
-                memory_of[output] = source
-                if output in slot:
-                    direct = last_reader[source] < index or (last_reader[source] == index and step.call.op.one_pass)
-                    takeovers[slot[output]] = Takeover(position.pop(source), direct)
-                break
+    for output, value in enumerate(writes):
+        if (index := next((index for index in free if specs[sources[index]] == specs[value]), None)) is not None:
+            takeovers[output] = index
+            free.remove(index)
     return takeovers

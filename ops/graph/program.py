@@ -1,13 +1,15 @@
-"""Steps turned into something that runs: elementwise runs fused, buffers reused, values freed after their last use."""
+"""Steps turned into something that runs: formulas fused, buffers reused, values freed after their last use."""
 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ops.core.errors import OpError
+from ops.core.errors import FAILURES, OpError
+from ops.core.schema import Op
 from ops.core.spec import Shape, Spec
-from ops.graph.fusion import chain_of, grouped, takeovers_of
+from ops.formula.chain import extent_of
+from ops.graph.fusion import grouped, loop_of, takeovers_of
 from ops.graph.graph import Origin
 from ops.graph.lifetimes import Lifetimes
 from ops.graph.trace import Step
@@ -16,8 +18,8 @@ from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]
 
-# Nearly all the time of these ops goes into finding and checking a shape, which the plan knows.
-_RESHAPES = frozenset({"Flatten", "Identity", "identity", "Reshape", "Squeeze", "Unsqueeze"})
+# Overwriting an input saves nothing while the result fits the cache.
+REUSED_BYTES = 256 << 10
 
 
 class Optimisations(NamedTuple):
@@ -34,7 +36,7 @@ class Instruction(NamedTuple):
     """Registers, as are `frees`."""
     frees: list[int]
     origin: Origin
-    """Blank for a chain, whose links name their own nodes."""
+    """Blank for a loop of several nodes, none of which can fail."""
 
 
 class Program:
@@ -68,20 +70,22 @@ class Program:
         reads: tuple[int | None, ...]
         for time, group in enumerate(groups):
             call, reads, writes, origin = group[0]
-            if call.op.elementwise:
+            if call.formula:
                 writes = tuple(step.outputs[0] for step in group if last_use.get(step.outputs[0], time) > time)
-                chain, sources = chain_of(group, writes)
-                run = overwriting = chain.run
-                if optimisations.reuse and chain.reuses_memory:
+                loop, sources = loop_of(group, writes, specs, constants if optimisations.fold else {})
+                run = overwriting = loop.run
+                if extent_of(call.formula).is_opaque:
+                    run = overwriting = functools.partial(_explaining, call.op, loop.run)
+                elif optimisations.reuse and specs[writes[-1]].nbytes > REUSED_BYTES:
                     made, given = lifetimes.spare(time, sources)
-                    if takeovers := takeovers_of(group, sources, writes, specs, made):
-                        run = overwriting = functools.partial(chain.run, takeovers=takeovers)
-                    if given and (takeovers := takeovers_of(group, sources, writes, specs, made | given)):
-                        overwriting = functools.partial(chain.run, takeovers=takeovers)
-                reads, origin = sources, Origin()
-                scratch.append(chain.scratch_bytes(len(sources)))
+                    if takeovers := takeovers_of(sources, writes, specs, made):
+                        run = overwriting = functools.partial(loop.run, takeovers=takeovers)
+                    if given and (takeovers := takeovers_of(sources, writes, specs, made | given)):
+                        overwriting = functools.partial(loop.run, takeovers=takeovers)
+                reads, origin = sources, origin if len(group) == 1 else Origin()
+                scratch.append(loop.scratch_bytes())
             else:
-                reshapes = optimisations.fold and call.op.name in _RESHAPES
+                reshapes = optimisations.fold and call.op.reshapes
                 run = overwriting = _reshaping(call.outputs[0].shape) if reshapes else call.array_kernel
                 scratch.append(call.scratch)
             register.update(zip(writes, itertools.count(count)))
@@ -109,6 +113,13 @@ class Program:
             for index in frees:
                 registers[index] = None
         return [*map(fetch, self._results)]
+
+
+def _explaining(op: Op, run: Run, arrays: list[Any]) -> list[Array]:
+    try:
+        return run(arrays)
+    except FAILURES as error:
+        raise op.explain(error)  # noqa: B904
 
 
 def _reshaping(shape: Shape) -> Run:

@@ -15,7 +15,6 @@ from ops.core.spec import Shape, Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
 from ops.graph.marks import MARK, STOP
 from ops.graph.recipe import Emitter, Recipe
-from ops.runtime.blocks import Chain, Link
 from ops.runtime.budget import Budget, checkpoint
 from opserve.dtypes import BOOL, FLOAT64, INT64, MAX_RANK, Array, DType, widened
 
@@ -41,20 +40,10 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
     origin: Origin
 
-    def explain(self, error: BaseException) -> Exception:
-        return self.origin.blame(self.call.op.explain(error))
-
     def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
         """Run the step on its own."""
-        call = self.call
-        if call.op.elementwise:
-            given = [array for array in arrays if array is not None]
-            positions = iter(range(len(given)))
-            reads = tuple(-1 if array is None else next(positions) for array in arrays)
-            link = Link(call.block_kernel, reads, len(given), self.explain)
-            return Chain(call.outputs[0].shape, [link], [call.outputs[0].dtype], []).run(given)
         try:
-            return call.array_kernel(arrays)
+            return self.call.array_kernel(arrays)
         except OpError as error:
             raise self.origin.blame(error)  # noqa: B904
 
@@ -228,7 +217,8 @@ class Trace:
                 values[position] = self.filled(spec, 0)
             elif value not in self.foldable:
                 foldable = False
-        call = self._call(tuple(key), op, arguments, attrs, origin, output_count)
+        derivatives = tuple([k for k, x in enumerate(values) if x in self.chained]) if self.chained else ()
+        call = self._call((*key, derivatives), op, arguments, attrs, origin, output_count, derivatives)
         if op.composite:
             results = self.expand(call, values, origin)
             self.composites.append(Step(call, tuple(values), results, origin))
@@ -238,7 +228,7 @@ class Trace:
             return self._made[step_key]
         outputs = outputs or tuple([self.fresh() for _ in call.outputs])
         self._made.setdefault(step_key, outputs)
-        if not self.chained.isdisjoint(values):
+        if derivatives:
             self.chained.update(outputs)
         for output, spec in zip(outputs, call.outputs, strict=True):
             specs[output], self.maker[output] = spec, len(self.steps)
@@ -286,11 +276,12 @@ class Trace:
         attrs: Mapping[str, Any],
         origin: Origin,
         output_count: int | None,
+        derivatives: tuple[int, ...],
     ) -> Call:
         """Layers repeat, so equal calls are checked and costed once."""
         if (call := self.calls.get(key)) is None:
             try:
-                call = Call(op, arguments, attrs, output_count)
+                call = Call(op, arguments, attrs, output_count, derivatives)
             except OpError as error:
                 if error.loc == ("num_outputs",) and origin.label:
                     error.loc = ("outputs",)
@@ -341,7 +332,7 @@ class Trace:
         checkpoint()
         self.memory += sum(spec.nbytes for spec in step.call.outputs)
         self.work += step.call.work
-        self.budget.claim(self.memory + (0 if step.call.op.elementwise else step.call.scratch), self.work)
+        self.budget.claim(self.memory + step.call.scratch, self.work)
         return step.compute(arrays)
 
     def _data(self, value: int) -> Array:

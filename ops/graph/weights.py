@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ops.core.formulas import converted
 from ops.core.schema import Op
+from ops.formula.lowering import inlined
+from ops.formula.term import Term, make
+from ops.formula.tracing import Tracer
 from ops.graph.graph import Graph
 from ops.graph.trace import Step, Trace
 from ops.runtime.budget import Budget
-from ops.runtime.halves import converted
-from opserve.dtypes import FLOAT32, HALVES, Array
+from opserve.dtypes import FLOAT32, HALVES, Array, DType
 
 
 def as_weight(array: Array) -> Array:
@@ -42,7 +45,7 @@ def folded(graph: Graph, keep_nodes: bool) -> Graph:
 
 
 def _widens_whole(op: Op) -> bool:
-    return not (op.elementwise or op.moves_data)
+    return not (op.is_formula or op.moves_data)
 
 
 def with_widened(graph: Graph) -> Graph:
@@ -54,12 +57,20 @@ def with_widened(graph: Graph) -> Graph:
     return dataclasses.replace(graph, weights=graph.weights | copies, widened=widened, size=graph.size + len(copies))
 
 
+def _widening(dtype: DType) -> Term:
+    return inlined(Tracer(make("input", dtype, (), 0)).astype(FLOAT32).term)
+
+
 def reading_widened(steps: Sequence[Step], graph: Graph, known: dict[int, Array]) -> list[Step]:
     """The steps, made to read those copies. A cast that would make one again is dropped, and its result `known`."""
     kept = []
     for step in steps:
         op, copies = step.call.op, [None if x is None else graph.widened.get(x, x) for x in step.inputs]
-        if op.name == "Cast" and (half := step.inputs[0]) in graph.widened and step.call.outputs[0].dtype == FLOAT32:
+        if (
+            copies
+            and (half := step.inputs[0]) in graph.widened
+            and step.call.formula is _widening(graph.weights[half].dtype)
+        ):
             known[step.outputs[0]] = graph.weights[graph.widened[half]]
         else:
             kept.append(step._replace(inputs=tuple(copies)) if _widens_whole(op) else step)

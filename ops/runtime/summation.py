@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from ops.core.spec import Shape
+from ops.runtime.layout import kept_shape, memory_order
 from opserve.dtypes import FLOAT32, FLOAT64, Array
 
 Axes = tuple[int, ...]
@@ -21,12 +22,6 @@ _SHORT_ROW = 128
 # Below this many elements one plain call in float64 is quickest.
 _SMALL = 2048
 _ONES = {dtype: np.ones(_ROW_STRETCH, dtype) for dtype in (FLOAT32, FLOAT64)}
-
-
-@functools.lru_cache(maxsize=256)
-def kept_shape(shape: Shape, axes: Axes) -> Shape:
-    """`shape` with a 1 at each of `axes`."""
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 def term_count(shape: Shape, axes: Axes) -> int:
@@ -73,11 +68,6 @@ def sum_to_shape(x: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`."""
     axes = broadcast_axes(shape, x.shape)
     return (accurate_sum(x, axes) if axes else x).reshape(shape)
-
-
-def memory_order(strides: Shape) -> list[int]:
-    """The axes from the outermost in memory to the innermost."""
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def _blocked_sum(x: Array, axes: Axes, times: Array | None) -> Array:

@@ -2,7 +2,7 @@
 
 import itertools
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from ops.core.errors import KernelError, OpError
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op, named_ports
 from ops.core.spec import spec_of
+from ops.formula.compiling import compiling
+from ops.graph.program import REUSED_BYTES
 from ops.inprocess import Function
-from ops.runtime.blocks import BLOCK
 from ops.runtime.budget import Budget
 from ops.testing.batching import check_batch, check_lanes
 from ops.testing.derivatives import check_gradient, check_hessian, check_stacked, check_tangents, compare_gradients
 from ops.testing.expecting import ROUNDS, calling, differentiable, expect, expect_close, samples
+from ops.testing.memory import awkward, guarded
 from ops.testing.sampling import emptied, example_of, function_of, large_of, retyped, sample_of
 from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Array, DType, cast
 
@@ -107,8 +109,7 @@ def check_inplace(op: Op, draw: Draw) -> None:
     """Each in-place pair gives the same result."""
     example = example_of(op)
     for position, _ in op.inplace if op.elementwise else ():
-        # Only arrays longer than a block are overwritten.
-        inputs = [x if x is None or x.ndim == 0 else np.resize(x, 2 * BLOCK + 7) for x in example.inputs]
+        inputs = [x if x is None or x.ndim == 0 else np.resize(x, REUSED_BYTES + 7) for x in example.inputs]
         function = function_of(op, example)
         with calling(op, example):
             (expected,) = function.run(inputs).values()
@@ -181,6 +182,54 @@ def _expect_no_failure(op: Op, sample: Sample) -> None:
             pass
 
 
+def _awkward_calls(op: Op, draw: Draw) -> Iterator[Sample]:
+    """Special values between guard pages. An elementwise op gets a tail of every length, and strides."""
+    dtypes = _dtypes(op)
+    others = [dtype for dtype in dtypes if dtype != FLOAT32]
+    for dtype in dict.fromkeys([FLOAT32 if FLOAT32 in dtypes else dtypes[0], draw.choice(*others or dtypes)]):
+        if not op.elementwise:
+            for sample in (sample_of(op, draw, dtype) for _ in range(2)):
+                ports = [port for _, port in named_ports(op.inputs, len(sample.inputs))]
+                pairs = list(zip(ports, sample.inputs, strict=True))
+                spoilt = [
+                    x if x is None or x.dtype not in FLOATS or port.decides_shape else awkward(x.shape, x.dtype, draw)
+                    for port, x in pairs
+                ]
+                for inputs in (sample.inputs, spoilt):
+                    yield sample.with_inputs([x if x is None else guarded(x, draw) for x in inputs])
+            continue
+        sample = retyped(op, example_of(op), dtype)
+        tails = range(64, 128) if dtype == FLOAT32 else (3, 64 + draw.integer(1, 63))
+        for length, step in [*((length, 1) for length in (*tails, 4099)), (83, draw.choice(2, 3, -1))]:
+            shapes = [None if x is None else (length,) * min(x.ndim, 1) for x in sample.inputs]
+            yield sample.with_inputs(
+                [
+                    x if shape is None else guarded(awkward(shape, x.dtype, draw), draw, step)
+                    for x, shape in zip(sample.inputs, shapes, strict=True)
+                ]
+            )
+
+
+def check_compiled(op: Op, draw: Draw) -> None:
+    """Compiled loops give the same bits as NumPy, and touch nothing outside their arrays."""
+    compared = 0
+    for sample in _awkward_calls(op, draw):
+        with calling(op, sample):
+            try:
+                with compiling("never"):
+                    expected = _results(op, sample)
+            except KernelError:
+                raise
+            except OpError:
+                continue
+            with compiling("at once"):
+                actual = _results(op, sample)
+            expect([x.tobytes() for x in actual] == [x.tobytes() for x in expected], "compiling changes the result.")
+            compared += 1
+    expect(compared, f"{op.name} refused every call, so nothing was compared.")
+
+
+@compiling("never")
 def check_memory(op: Op, draw: Draw) -> None:
     """A large call and its gradient stay within the memory that their plans claim."""
     if (sample := large_of(op, draw)) is None:
@@ -212,5 +261,6 @@ CHECKS: dict[str, Callable[[Op, Draw], None]] = {
     "lanes": check_lanes,
     "empty": check_empty,
     "bad_calls": check_bad_calls,
+    "compiled": check_compiled,
     "memory": check_memory,
 }

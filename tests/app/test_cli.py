@@ -232,7 +232,7 @@ class Unpickled:
         ("run Relu 1 -o y.txt", 2, ".npz, .npy or .json"),
         ("run Relu 1 -o none/y.npy", 2, "no folder"),
         ("gradient Mul 1 2 -o y.npy", 2, "holds one array"),
-        ("gradient ReluGradient 1 2", 1, "no gradient"),
+        ("gradient Greater 1 2", 1, "no gradient"),
     ],
 )
 def test_a_mistake_gets_one_message(anywhere, line, code, message):

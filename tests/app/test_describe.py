@@ -105,7 +105,7 @@ def test_the_example_runs_as_it_stands(http, op):
         np.testing.assert_allclose(array_of(tensor), expected.astype(float), rtol=0.01, atol=0.01)
 
 
-@pytest.mark.parametrize("op", [op for op in all_ops() if op.gradient], ids=str)
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.gradient and not op.derives], ids=str)
 def test_the_wiring_run_as_a_graph_gives_the_gradient(http, op):
     described = describe_op(op)
     example = described["example"]

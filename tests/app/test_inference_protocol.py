@@ -50,8 +50,8 @@ def test_model_metadata_config_and_index(client):
     assert config["input"] == [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, 3], "optional": False}]
     assert [y["name"] for y in client.get_model_metadata("Gather.gradient")["outputs"]] == ["output", "data_grad"]
     names = {entry["name"] for entry in client.get_model_repository_index()}
-    assert {"dense", "dense.gradient", "Tanh", "Tanh.gradient", "TanhGradient"} <= names
-    assert "TanhGradient.gradient" not in names
+    assert {"dense", "dense.gradient", "Tanh", "Tanh.gradient", "TanhGradient.gradient", "Greater"} <= names
+    assert "Greater.gradient" not in names
     assert {"name": "dense", "version": "1", "state": "READY", "reason": ""} in client.get_model_repository_index()
 
 

@@ -29,8 +29,8 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def small():
-    """400 MiB leaves the worker 39 MiB for bodies and 78 MiB for work."""
-    with serving(plugin=HOLDING_PLUGIN, memory="400MiB", max_queue=2, queue_seconds=1) as running:
+    """400 MiB leaves the worker 39 MiB for bodies and 78 MiB for work. LLVM would blur the figures of memory."""
+    with serving(plugin=HOLDING_PLUGIN, memory="400MiB", max_queue=2, queue_seconds=1, compile=False) as running:
         yield running
         assert "Traceback" not in running.log
 

@@ -314,7 +314,7 @@ class TestExplorer:
             "Where": 2,
             "Gelu": 2,
             "Less": 1,
-            "tanh_bp": 1,
+            "tanh_bp": 2,
             "And": 0,
             "Split": 0,
             "Constant": 0,

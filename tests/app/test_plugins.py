@@ -133,8 +133,8 @@ FAULTS = {
     "line 3. ModuleNotFoundError: No module named 'numpie'": ("import numpy", "import numpie"),
     "SyntaxError": ("def snake(", "def snake"),
     "declares no op": ("@pointwise", "# "),
-    "Snake must write its result into": ("out[...] = x", "return x"),
-    "must write its result into": (", out: Array", ""),
+    "Snake must return its result, or else write it into": ("out[...] = x", "return x"),
+    "must return its result": (", out: Array", ""),
 }
 
 LOAD_EACH_IN_A_FORK = """

@@ -16,7 +16,7 @@ def cases_in(name):
 
 
 HARD_CASES = cases_in("hard_cases.jsonl")
-REPORTED_CASES = [case for case in cases_in("reported_cases.jsonl") if case["kind"] == "det"]
+REPORTED_CASES = cases_in("reported_cases.jsonl")
 
 
 def typed(data, dtype="float32"):
@@ -170,7 +170,7 @@ REFUSALS = [
     ("ops/CosGradient", {"inputs": {"X": [1], "dY": [1, 2]}}, 422, "shape_mismatch", ["inputs", "dY"], "[2]"),
     ("ops/LeakyRelu", {"inputs": [1], "attrs": {"alpah": 1}}, 422, "unknown_attribute", ["attrs", "alpah"], "'alpha'"),
     ("ops/LeakyRelu", {"inputs": [1], "attrs": {"alpha": "1"}}, 422, "invalid_attribute", ["attrs", "alpha"], "number"),
-    ("ops/CosGradient/gradient", {"inputs": [[1], [1]]}, 422, "no_gradient", ["inputs"], "CosGradient"),
+    ("ops/Greater/gradient", {"inputs": [[1], [1]]}, 422, "no_gradient", ["inputs"], "Greater"),
     ("ops/Gather/gradient", {"inputs": [[1], [0]], "wrt": ["indices"]}, 422, "no_gradient", ["wrt", 0], "indices"),
     ("ops/Cos/gradient", {"inputs": [[1, 2]], "output_grads": [1]}, 422, "shape_mismatch", ["output_grads", 0], "[2]"),
     (

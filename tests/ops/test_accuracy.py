@@ -1,15 +1,15 @@
-"""Every unary op's value and gradient over the whole range of float32 and float64."""
+"""Every unary op's value, gradient and second derivative over the whole range of float32 and float64."""
 
 import mpmath as mp
 import numpy as np
 import pytest
 
 from ops.core.registry import all_ops
-from ops.inprocess import gradient
+from ops.inprocess import bind, gradient
 from opserve.dtypes import FLOAT32, FLOAT64
 from tests.ops.unary_references import CURVES
 
-MAX_ULPS = 8
+MAX_ULPS = {"value": 4, "gradient": 4, "second derivative": 8}
 INPUT_ULPS = 2
 # These get no allowance for a moved input.
 STRICT = {"Sinh", "Cos", "Log1p", "Relu", "Tanh", "Ceil", "Floor", "Round", "Sign", "Abs"}
@@ -40,9 +40,16 @@ def points(dtype, count):
     return np.concatenate([x, -x[x > 0]])
 
 
+def second_derivative(name, attrs, x):
+    """The Hessian's product with ones, which for an elementwise op is its diagonal."""
+    function = bind(name, [x], attrs)
+    (result,) = function.gradient([x], tangents={0: np.ones_like(x)}).gradient_tangents.values()
+    return result
+
+
 def computed(name, attrs, x):
-    outputs, gradients = gradient(name, x, **attrs)
-    return [*outputs.values(), *gradients.values()]
+    outputs, gradients = gradient(name, x, **attrs)[:2]
+    return [*outputs.values(), *gradients.values(), second_derivative(name, attrs, x)]
 
 
 def exact(formula, x):
@@ -70,10 +77,10 @@ def ulps_outside(result, low, high):
 
 
 @np.errstate(all="ignore")
-def errors(name, x, result, truth, true_at):
+def errors(name, x, result, truth, true_at, limit):
     """The error of each result in ULP, after the allowance for a moved input where it is needed."""
     error = ulps_outside(result, truth, truth)
-    if name not in STRICT and (doubtful := (error > MAX_ULPS) & np.isfinite(result)).any():
+    if name not in STRICT and (doubtful := (error > limit) & np.isfinite(result)).any():
         step = np.spacing(np.abs(x[doubtful]))
         nearby = [true_at(x[doubtful] + k * step) for k in range(-INPUT_ULPS, INPUT_ULPS + 1)]
         error[doubtful] = ulps_outside(result[doubtful], np.fmin.reduce(nearby), np.fmax.reduce(nearby))
@@ -82,12 +89,12 @@ def errors(name, x, result, truth, true_at):
 
 def assert_accurate(name, x, results, references):
     truths = [true_at(x) for true_at in references]
-    for what, result, truth, true_at in zip(("value", "gradient"), results, truths, references, strict=True):
+    for what, result, truth, true_at in zip(MAX_ULPS, results, truths, references, strict=True):
         defined = ~np.isnan(truths[0]) & ~np.isnan(truth)
         assert defined.sum() > x.size // 10
-        error = errors(name, x[defined], result[defined], truth[defined], true_at)
+        error = errors(name, x[defined], result[defined], truth[defined], true_at, MAX_ULPS[what])
         worst = error.argmax()
-        assert error[worst] <= MAX_ULPS, f"The {what} is {error[worst]:.3g} ULP off at {x[defined][worst]!r}."
+        assert error[worst] <= MAX_ULPS[what], f"The {what} is {error[worst]:.3g} ULP off at {x[defined][worst]!r}."
     assert not np.isfinite(results[0][np.isnan(truths[0])]).any()
 
 
@@ -101,7 +108,7 @@ def test_against_mpmath(name, attrs, formulas, dtype):
 @each_curve
 def test_float32_densely_against_float64(name, attrs, formulas):
     x = points(FLOAT32, 10_000)
-    references = [lambda x, k=k: computed(name, attrs, x.astype(FLOAT64))[k] for k in (0, 1)]
+    references = [lambda x, k=k: computed(name, attrs, x.astype(FLOAT64))[k] for k in range(3)]
     assert_accurate(name, x, computed(name, attrs, x), references)
 
 

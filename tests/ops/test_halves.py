@@ -1,12 +1,12 @@
-"""The fast float16 conversions give NumPy's results, bit for bit."""
+"""Half precision is rounded once: casts give NumPy's bits, and every unary op is within 1 ULP at every input."""
 
 import numpy as np
 import pytest
 
-from ops.core.registry import all_ops
-from ops.inprocess import run
-from ops.runtime.halves import converted
-from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES
+from ops.formula.compiling import compiling
+from ops.inprocess import gradient, run
+from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES, cast
+from tests.ops.unary_references import CURVES
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(FLOAT16)
 FINITE = HALVES[np.isfinite(HALVES)]
@@ -14,7 +14,12 @@ FINITE = HALVES[np.isfinite(HALVES)]
 
 @np.errstate(all="ignore")
 def assert_as_numpy(array, dtype):
-    assert converted(array, dtype).tobytes() == array.astype(dtype).tobytes()
+    expected = array.astype(dtype)
+    expected[expected != expected] = np.nan if dtype in FLOATS else 0
+    for when in ("never", "at once"):
+        with compiling(when):
+            (actual,) = run("Cast", array, to=dtype)
+        assert actual.tobytes() == (array if array.dtype == dtype else expected).tobytes()
 
 
 def test_widening_every_half_in_any_layout():
@@ -47,10 +52,19 @@ def test_to_and_from_every_other_dtype(dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
-def test_a_large_call_from_a_table_equals_a_small_one_that_is_computed(dtype):
+@np.errstate(all="ignore")
+def test_every_unary_value_and_gradient_is_the_float64_one_or_its_neighbour(dtype):
     every = HALVES.view(dtype)
-    unary = [op for op in all_ops() if op.elementwise and len(op.inputs) == 1 and op.family in ("math", "activation")]
-    for op in unary:
-        (small,), (large,) = (run(op.name, x) for x in (every, np.stack([every] * 3, axis=1)[::-1]))
-        np.testing.assert_array_equal(large[::-1, 1].astype(FLOAT32), small.astype(FLOAT32), op.name)
-    assert len(unary) > 50
+    every = every[np.isfinite(every.astype(FLOAT32))]
+
+    def places(x):
+        bits = x.view(np.int16).astype(int)
+        return np.where(np.isnan(x.astype(FLOAT32)), 1 << 20, np.where(bits < 0, -(bits & 0x7FFF), bits))
+
+    for name, attrs, _ in CURVES:
+        narrow, wide = (gradient(name, x, **attrs) for x in (every, every.astype(FLOAT64)))
+        (value,) = wide.outputs.values()
+        for actual, expected, judged in zip(narrow[:2], wide[:2], (True, value == value), strict=True):
+            (actual,), (expected,) = actual.values(), expected.values()
+            distance = abs(places(actual) - places(cast(expected, dtype))) * judged
+            assert distance.max() <= 1, (name, attrs, every[distance.argmax()])

@@ -1,4 +1,6 @@
-"""Each unary op's value and derivative in mpmath, written so that no precision is lost in the tails."""
+"""Each unary op's value and first two derivatives in mpmath, written so that no precision is lost in the tails."""
+
+import functools
 
 import mpmath as mp
 
@@ -175,6 +177,85 @@ WITH_ATTRIBUTES = {
     "thresholdedrelu": (lambda theta=0: thresholded(theta), [{"theta": -1.5}]),
 }
 
-CURVES = [(name, {}, formulas) for name, formulas in PLAIN.items()] + [
-    (name, attrs, formulas(**attrs)) for name, (formulas, tried) in WITH_ATTRIBUTES.items() for attrs in ({}, *tried)
+
+def tanh(x):
+    return sinh(x) / cosh(x)
+
+
+def gated_curvature(x, t, slope, bend):
+    return sigmoid(t) * sigmoid(-t) * (2 * slope + x * bend - x * slope**2 * tanh(t / 2))
+
+
+def gelu_curvature(x, approximate="none"):
+    if approximate == "none":
+        return (2 - x * x) * exp(-x * x / 2) / mp.sqrt(2 * mp.pi)
+    k, c = mp.sqrt(8 / mp.pi), mp.mpf(0.044715)
+    return gated_curvature(x, k * (x + c * x**3), k * (1 + 3 * c * x * x), 6 * k * c * x)
+
+
+def mish_curvature(x):
+    return sigmoid(x) / cosh(softplus(x)) ** 2 * (2 + x * (sigmoid(-x) - 2 * sigmoid(x) * tanh(softplus(x))))
+
+
+def rational_tanh_curvature(x):
+    with mp.workprec(1300):  # The two products cancel near 0.
+        u, c = abs(x) / 1.5, mp.mpf(1.41645)
+        g = 1 + u + u**2 + c * u**4
+        return 1.7159 * mp.sign(x) * ((2 + 12 * c * u * u) * g - 2 * (1 + 2 * u + 4 * c * u**3) ** 2) / g**3 / 2.25
+
+
+def selu_curvature(x, alpha=1.6732632423543772, gamma=1.0507009873554805):
+    return 0 if x > 0 else gamma * alpha * exp(x)
+
+
+# Of x and the attributes. The ops that are left out are made of straight pieces.
+CURVATURES = {
+    "Acos": lambda x: -x / mp.sqrt(1 - x * x) ** 3,
+    "Acosh": lambda x: -x / mp.sqrt(x * x - 1) ** 3,
+    "Asin": lambda x: x / mp.sqrt(1 - x * x) ** 3,
+    "Asinh": lambda x: -x / mp.sqrt(1 + x * x) ** 3,
+    "Atan": lambda x: -2 * x / (1 + x * x) ** 2,
+    "Atanh": lambda x: 2 * x / (1 - x * x) ** 2,
+    "Cbrt": lambda x: -2 / (9 * real_cbrt(x) ** 5),
+    "Celu": lambda x, alpha=1: 0 if x >= 0 else exp(x / alpha) / alpha,
+    "Cos": lambda x: -mp.cos(x),
+    "Cosh": cosh,
+    "Cube": lambda x: 6 * x,
+    "Elu": lambda x, alpha=1: 0 if x >= 0 else alpha * exp(x),
+    "Erf": lambda x: -4 * x * exp(-x * x) / mp.sqrt(mp.pi),
+    "Exp": exp,
+    "Expm1": exp,
+    "Gelu": gelu_curvature,
+    "HardSwish": lambda x: mp.mpf(abs(x) < 3) / 3,
+    "Log": lambda x: -1 / x**2,
+    "Log1p": lambda x: -1 / (1 + x) ** 2,
+    "Logit": lambda x, eps=1e-6: (2 * x - 1) / (x * (1 - x)) ** 2 if min(x, 1 - x) >= eps else 0,
+    "Mish": mish_curvature,
+    "Reciprocal": lambda x: 2 / x**3,
+    "Rsqrt": lambda x: 3 / (4 * mp.sqrt(x) ** 5),
+    "Selu": selu_curvature,
+    "Sigmoid": lambda x: -sigmoid(x) * sigmoid(-x) * tanh(x / 2),
+    "Sin": lambda x: -mp.sin(x),
+    "Sinh": sinh,
+    "Softplus": lambda x: sigmoid(x) * sigmoid(-x),
+    "Softsign": lambda x: -2 * mp.sign(x) / (1 + abs(x)) ** 3,
+    "Sqr": lambda x: 2,
+    "Sqrt": lambda x: -1 / (4 * mp.sqrt(x) ** 3),
+    "Swish": lambda x, alpha=1: gated_curvature(x, alpha * x, mp.mpf(alpha), 0),
+    "Tan": lambda x: 2 * mp.tan(x) / mp.cos(x) ** 2,
+    "Tanh": lambda x: -2 * tanh(x) / cosh(x) ** 2,
+    "rationaltanh": rational_tanh_curvature,
+    "rectifiedtanh": lambda x: -2 * tanh(x) / cosh(x) ** 2 if x > 0 else 0,
+    "selu": selu_curvature,
+}
+
+
+def curve(name, attrs, formulas):
+    return name, attrs, (*formulas, functools.partial(CURVATURES.get(name, lambda x, **_: 0), **attrs))
+
+
+CURVES = [curve(name, {}, formulas) for name, formulas in PLAIN.items()] + [
+    curve(name, attrs, formulas(**attrs))
+    for name, (formulas, tried) in WITH_ATTRIBUTES.items()
+    for attrs in ({}, *tried)
 ]

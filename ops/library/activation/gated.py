@@ -1,174 +1,188 @@
-"""Activations of the form x times a gate that rises from 0 to 1."""
+"""Activations of the form x times a gate that rises from 0 to 1.
+
+Their tails are a power times an exponential, and each has a slope and a curvature in that form.
+"""
 
 import math
 from typing import Literal
 
 import numpy as np
 
-from ops import GO, Array, I, Node, O, pointwise
-from ops.library.activation.logistic import SATURATION, capped_exp
-from ops.library.math import coefficients
-from ops.runtime.vector import filled, flip_sign, patch, polynomial, rational, scaled
+from ops import GO, I, Node, O, Values, pointwise
+from ops.core.declare import Backward
+from ops.formula import coefficients, formula
+from ops.formula.composed import polynomial, rational, scaled
+from ops.formula.elementary import times_exp
+from opserve.dtypes import FLOAT64
 
 # Gelu's tanh form is x · sigmoid(t), with t = _LINEAR · x + _CUBIC · x³.
 _LINEAR = math.sqrt(8 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
-# By the width of a float in bytes: eᵗ is subnormal below this t.
-_UNDERFLOW = {4: -87, 8: -708}
-# Likewise: an |x| past which exp(−x²/2) is 0, and the fits up to there.
+# Past this, e⁻ˣ times any power of x that we take is 0 even in float64.
+_FAR = 800
+# By the width of a float in bytes: an |x| past which exp(−x²/2) is 0, and the fits up to there.
 _NORMAL_END = {4: 15, 8: 40}
 _NORMAL_TAIL = {4: coefficients.NORMAL_TAIL_32, 8: coefficients.NORMAL_TAIL_64}
 _GELU_SLOPE = {4: coefficients.GELU_SLOPE_32, 8: coefficients.GELU_SLOPE_64}
+_RISE = {4: coefficients.GELU_RISE_32, 8: coefficients.GELU_RISE_64}
+_TROUGH = {
+    "none": {4: coefficients.GELU_TROUGH_32, 8: coefficients.GELU_TROUGH_64},
+    "tanh": {4: coefficients.TANH_GELU_TROUGH_32, 8: coefficients.TANH_GELU_TROUGH_64},
+}
 
 
-def _times_exp(factor: Array, t: Array) -> Array:
-    """factor · eᵗ where eᵗ alone has lost digits to underflow. An infinite factor gives the limit, 0."""
-    half = np.exp(t / 2)
-    product: Array = np.nan_to_num(factor) * half * half
-    return product
-
-
-def _gate(x: Array, t: Array, out: Array) -> None:
+def _gate(x: Values, t: Values) -> Values:
     """x · sigmoid(t)."""
-    np.negative(t, out=out)
-    np.exp(out, out=out)
-    out += 1
-    np.divide(x, out, out=out)
-    patch(t < _UNDERFLOW[x.itemsize], _times_exp, x, t, out=out)
+    share = x / (1 + np.exp(-abs(t)))
+    return np.where(t < 0, times_exp(share, -abs(t)), share)
 
 
-def _gate_slope(t: Array, growth: Array, out: Array) -> None:
-    """The derivative of x · sigmoid(t), where `growth` is x · dt/dx, and t is at most about SATURATION."""
-    np.exp(t, out=out)
-    divisor = out + 1
-    slope = growth + 1
-    slope += out
-    slope /= divisor
-    out /= divisor
-    out *= slope
-    patch(t < _UNDERFLOW[t.itemsize], _times_exp, slope, t, out=out)
+def _gate_slope(t: Values, growth: Values) -> Values:
+    """The derivative of x · sigmoid(t), where `growth` is x · t′."""
+    small = np.exp(-abs(t))
+    share = np.where(t < 0, 1 + growth + small, 1 + small + growth * small) / (1 + small * (2 + small))
+    return np.where(t < 0, times_exp(share, -abs(t)), share)
 
 
-def _swish_exponent(x: Array, alpha: float) -> Array:
-    if alpha == 0:
-        return filled(0, x)
-    return x if alpha == 1 else scaled(x, alpha)
+def _gate_curvature(t: Values, bend: Values, square: Values) -> Values:
+    """The second derivative of x · sigmoid(t), where `bend` is 2t′ + x · t″ and `square` is |x| · t′², for t ≥ 0."""
+    small = np.exp(-t)
+    return times_exp((bend - square + square * (2 * small / (1 + small))) / (1 + small * (2 + small)), -t)
 
 
-@pointwise("Swish(X) -> Y", onnx=True, flops=5, gradient=Node("SwishGradientFromX", I(0), GO(0)), example=[-1.0, 2.0])
-def swish(x: Array, *, out: Array, alpha: float = 1.0) -> None:
+def _size_of(x: Values) -> Values:
+    """|x| for the argument of a smooth even function, whose higher derivatives need a slope at 0 too."""
+    return np.where(x < 0, -x, x)
+
+
+def _swish_exponent(x: Values, alpha: float) -> Values:
+    return np.clip(scaled(x, alpha), -_FAR, _FAR)
+
+
+@formula(slope=lambda x, alpha: scaled(_gate_curvature(t := _size_of(_swish_exponent(x, alpha)), 2, t), alpha))
+def _swish_slope(x: Values, *, alpha: float) -> Values:
+    return _gate_slope(t := _swish_exponent(x, alpha), t)
+
+
+_SWISH_GRADIENT = "dY · sigmoid(t) · (1 + t · sigmoid(−t)), with t = alpha · X."
+
+
+@pointwise(
+    "Swish(X) -> Y",
+    onnx=True,
+    flops=5,
+    slope=_swish_slope,
+    backward=[Backward("SwishGradientFromX(X, dY) -> dX", _SWISH_GRADIENT, inplace=[(1, 0)], flops=9)],
+    example=[-1.0, 2.0],
+)
+def swish(x: Values, *, alpha: float = 1.0) -> Values:
     """x · sigmoid(alpha · x) of each element, also called SiLU.
 
     alpha: The steepness of the gate.
     """
-    _gate(x, _swish_exponent(x, alpha), out)
+    return _gate(x, scaled(x, alpha))
 
 
-@pointwise("SwishGradientFromX(X, dY) -> dX", inplace=[(1, 0)], flops=9)
-def swish_gradient_from_x(x: Array, dy: Array, *, out: Array, alpha: float = 1.0) -> None:
-    """dY · sigmoid(t) · (1 + t · sigmoid(−t)), with t = alpha · X.
-
-    alpha: The steepness of the gate.
-    """
-    t = np.minimum(_swish_exponent(x, alpha), filled(SATURATION, x))
-    _gate_slope(t, t, out)
-    out *= dy
-
-
-@pointwise("SwishGradient(X, Y, dY) -> dX", inplace=[(2, 0)], flops=9)
-def swish_gradient(x: Array, y: Array, dy: Array, *, out: Array) -> None:
+@pointwise("SwishGradient(X, Y, dY) -> dX", gradient_of="Swish", inplace=[(2, 0)], flops=9)
+def swish_gradient(x: Values, y: Values, dy: Values) -> Values:
     """dY times the derivative of Swish at X, for alpha = 1.
 
     Y: The value of Swish. It is not used, since X gives the more accurate result.
     """
-    swish_gradient_from_x(x, dy, out=out)
+    return dy * _swish_slope(x, alpha=1.0)
 
 
-@pointwise("Mish(X) -> Y", onnx=True, flops=7, gradient=Node("MishGradient", I(0), O(0), GO(0)), example=[-1.0, 2.0])
-def mish(x: Array, *, out: Array) -> None:
+def _mish_parts(x: Values, size: Values) -> tuple[Values, Values, Values]:
+    """p and q, neither above 1, with eˣ = p / q; and d, with tanh(softplus x) = p (p + 2q) / d."""
+    small = np.exp(-size)
+    p, q = np.where(x < 0, small, 1), np.where(x < 0, 1, small)
+    return p, q, p * (p + 2 * q) + 2 * q * q
+
+
+def _mish_curvature(x: Values) -> Values:
+    (p, q, d), x = _mish_parts(x, _size_of(x)), np.clip(x, -_FAR, _FAR)
+    left = 2 + x + p * (2 - x * p * (4 + 2 * p) / d)
+    right = 2 * (1 - x) + q * (2 + x * (1 + q * (6 + 2 * q)) / d)
+    return times_exp(4 * np.where(x < 0, left, right) / (d * d), np.where(x < 0, x, -2 * x))
+
+
+@formula(slope=_mish_curvature)
+def _mish_slope(x: Values) -> Values:
+    (p, q, d), held = _mish_parts(x, abs(x)), np.clip(x, -_FAR, _FAR)
+    share = (p + 2 * q * np.where(x < 0, held + 1 - held * p * p / d, 1 + 2 * held * q * (1 + q) / d)) / d
+    return np.where(x < 0, times_exp(share, -abs(x)), share)
+
+
+@pointwise(
+    "Mish(X) -> Y",
+    onnx=True,
+    flops=7,
+    slope=_mish_slope,
+    gradient=Node("MishGradient", I(0), O(0), GO(0)),
+    example=[-1.0, 2.0],
+)
+def mish(x: Values) -> Values:
     """x · tanh(softplus(x)) of each element."""
-    # tanh(softplus(x)) = n / (n + 2), with n = eˣ (eˣ + 2).
-    e = capped_exp(x)
-    np.add(e, 2, out=out)
-    out *= e
-    out /= np.add(out, 2, out=e)
-    out *= x
-    patch(x < _UNDERFLOW[x.itemsize], _times_exp, x, x, out=out)
+    p, q, d = _mish_parts(x, abs(x))
+    share = x * ((p + 2 * q) / d)
+    return np.where(x < 0, times_exp(share, -abs(x)), share)
 
 
-@pointwise("MishGradient(X, Y, dY) -> dX", flops=13)
-def mish_gradient(x: Array, y: Array, dy: Array, *, out: Array) -> None:
+@pointwise("MishGradient(X, Y, dY) -> dX", gradient_of="Mish", flops=13)
+def mish_gradient(x: Values, y: Values, dy: Values) -> Values:
     """dY times the derivative of Mish at X.
 
     Y: The value of Mish. It is not used, since X gives the more accurate result.
     """
-    # With e = eˣ and d = e (e + 2) + 2, the derivative is (e + 2 (x + 1 − x e² / d)) e / d.
-    np.minimum(x, filled(SATURATION, x), out=out)
-    e = np.exp(out)
-    divisor = polynomial([1, 2, 2], e)
-    term = np.square(e)
-    term /= divisor
-    term *= out
-    out += 1
-    out -= term
-    out *= 2
-    out += e
-    out *= e
-    out /= divisor
-    patch(x < _UNDERFLOW[x.itemsize], lambda x: _times_exp(x + 1, x), x, out=out)
-    out *= dy
+    return dy * _mish_slope(x)
 
 
-def _size_and_bell(x: Array) -> tuple[Array, Array]:
-    """|x| and exp(−x²/2)."""
-    size = np.abs(x)
-    np.minimum(size, filled(_NORMAL_END[x.itemsize], x), out=size)
-    bell = np.square(size)
-    bell *= -0.5
-    return size, np.exp(bell, out=bell)
+def _size(x: Values) -> Values:
+    return np.clip(abs(x), None, _NORMAL_END[x.itemsize])
 
 
-@pointwise("Gelu(X) -> Y", onnx=True, flops=24, gradient=Node("GeluGradient", GO(0), I(0)), example=[-1.0, 0.0, 2.0])
-def gelu(x: Array, *, out: Array, approximate: Literal["none", "tanh"] = "none") -> None:
+def _times_bell(factor: Values, x: Values) -> Values:
+    return times_exp(factor, np.square(_size(x)) * -0.5)
+
+
+def _gelu_curvature(x: Values, *, approximate: str) -> Values:
+    if approximate == "none":
+        return _times_bell((2 - np.square(_size(x))) * (2 * math.pi) ** -0.5, x)
+    size = np.clip(_size_of(x), None, 30).astype(FLOAT64)
+    square = size * polynomial([9 * _CUBIC**2, 6 * _CUBIC * _LINEAR, _LINEAR**2], size * size)
+    bend = polynomial([12 * _CUBIC, 2 * _LINEAR], size * size)
+    return _gate_curvature(size * polynomial([_CUBIC, _LINEAR], size * size), bend, square).astype(x.dtype)
+
+
+@formula(slope=_gelu_curvature)
+def _gelu_slope(x: Values, *, approximate: str) -> Values:
+    if approximate == "none":
+        # The slopes at x and −x add up to 1.
+        excess = _times_bell((_size(x) - coefficients.GELU_MINIMUM) * rational(_GELU_SLOPE[x.itemsize], _size(x)), x)
+        rise = 0.5 + x * polynomial(_RISE[x.itemsize], x * x)
+        slope = np.where(abs(x) < 0.375, rise, np.where(x < 0, -excess, 1 + excess))
+    else:
+        held = np.clip(x, -30, 30)
+        t, growth = (held * polynomial([cubic, _LINEAR], held * held) for cubic in (_CUBIC, 3 * _CUBIC))
+        slope = _gate_slope(t, growth)
+    # Where the slope is flat, those forms round too often.
+    return np.where(abs(x + 1.5) < 0.375, polynomial(_TROUGH[approximate][x.itemsize], x + 1.5), slope)
+
+
+@pointwise(
+    "Gelu(X) -> Y",
+    onnx=True,
+    flops=24,
+    slope=_gelu_slope,
+    backward=[Backward("GeluGradient(dY, X) -> dX", "dY times the derivative of Gelu at X.", flops=26)],
+    example=[-1.0, 0.0, 2.0],
+)
+def gelu(x: Values, *, approximate: Literal["none", "tanh"] = "none") -> Values:
     """x · Φ(x) of each element, where Φ is the standard normal distribution function.
 
     approximate: With "tanh", Φ(x) is replaced by (1 + tanh(√(2/π) · (x + 0.044715 · x³))) / 2.
     """
     if approximate == "tanh":
-        t = polynomial([_CUBIC, _LINEAR], np.square(x, out=out))
-        t *= x
-        _gate(x, t, out)
-        return
+        return _gate(x, x * polynomial([_CUBIC, _LINEAR], x * x))
     # max(x, 0) − |x| Φ(−|x|) cancels in neither tail.
-    size, bell = _size_and_bell(x)
-    rational(_NORMAL_TAIL[x.itemsize], size, out)
-    size *= out
-    size *= bell
-    np.maximum(x, filled(0, x), out=out)
-    out -= size
-
-
-@pointwise("GeluGradient(dY, X) -> dX", flops=26)
-def gelu_gradient(dy: Array, x: Array, *, out: Array, approximate: Literal["none", "tanh"] = "none") -> None:
-    """dY times the derivative of Gelu at X.
-
-    approximate: The form of Gelu: "none" for the exact one, or "tanh".
-    """
-    if approximate == "tanh":
-        held = x.clip(-30, 7.5)  # Outside, the slope is 0 or 1 even in float64.
-        np.square(held, out=out)
-        t, growth = polynomial([_CUBIC, _LINEAR], out), polynomial([3 * _CUBIC, _LINEAR], out)
-        t *= held
-        growth *= held
-        _gate_slope(t, growth, out)
-    else:
-        # The slopes at x and −x add up to 1.
-        size, bell = _size_and_bell(x)
-        rational(_GELU_SLOPE[x.itemsize], size, out)
-        size -= coefficients.GELU_MINIMUM
-        size *= out
-        np.multiply(size, bell, out=out)
-        patch(bell < np.finfo(x.dtype).tiny, lambda factor, x: _times_exp(factor, x * x / -2), size, x, out=out)
-        flip_sign(x, out)
-        out += ~np.signbit(x)
-    out *= dy
+    return np.clip(x, 0, None) - _times_bell(_size(x) * rational(_NORMAL_TAIL[x.itemsize], _size(x)), x)

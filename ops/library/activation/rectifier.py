@@ -4,12 +4,19 @@ import math
 
 import numpy as np
 
-from ops import GO, Array, I, Node, O, Sample, Shape, Spec, op, pointwise, require
+from ops import GO, Expression, I, Node, O, Sample, Shape, Spec, Symbol, Values, composite, pointwise, require
 from ops.core.spec import require_shape
-from ops.library.math.libnd4j import backprop
-from ops.runtime.vector import blockwise, filled, keep
+from ops.formula import formula
+from ops.library.math.libnd4j import IN_PLACE, backprop
 from ops.testing.sampling import LARGE_SHAPE
 from opserve.dtypes import ALL, FLOATS, NUMBERS
+
+
+@formula(pull=lambda dy, x, low, high=None: np.where(x > low if high is None else (x > low) & (x < high), dy, 0))
+def _rectified(x: Values, *, low: float, high: float | None = None) -> Values:
+    """x clipped, with no slope on a bound or at NaN."""
+    raised = np.where(x <= x.dtype.type(low), x.dtype.type(low), x)
+    return raised if high is None else np.clip(raised, None, x.dtype.type(high))
 
 
 @pointwise(
@@ -17,20 +24,19 @@ from opserve.dtypes import ALL, FLOATS, NUMBERS
     types={"T": NUMBERS},
     onnx=True,
     flops=0,
-    inplace=[(0, 0)],
-    one_pass=True,
+    inplace=IN_PLACE,
     gradient=Node("ReluGradient", O(0), GO(0)),
     example=[-1.0, 0.0, 2.0],
 )
-def relu(x: Array, *, out: Array) -> None:
+def relu(x: Values) -> Values:
     """max(x, 0) of each element. NaN passes through."""
-    np.maximum(x, filled(0, out), out=out)
+    return _rectified(x, low=0)
 
 
-@pointwise("ReluGradient(Y, dY) -> dX", flops=0, inplace=[(1, 0)], one_pass=True)
-def relu_gradient(y: Array, dy: Array, *, out: Array) -> None:
+@pointwise("ReluGradient(Y, dY) -> dX", gradient_of="Relu", flops=0, inplace=[(1, 0)])
+def relu_gradient(y: Values, dy: Values) -> Values:
     """dY where Y > 0, and 0 elsewhere even if dY is NaN."""
-    keep(y > 0, dy, out)
+    return np.where(y > 0, dy, 0)
 
 
 def _check_cutoff(x: Spec, *, cutoff: float) -> None:
@@ -45,29 +51,16 @@ def _check_cutoff(x: Spec, *, cutoff: float) -> None:
     types={"T": NUMBERS},
     validate=_check_cutoff,
     flops=0,
-    inplace=[(0, 0)],
-    one_pass=True,
-    gradient=Node("relu_bp", I(0), GO(0)),
+    inplace=IN_PLACE,
+    backward=[backprop("relu_bp", "epsilon where X > cutoff, and 0 elsewhere.", aliases=["ReluGrad"], flops=0)],
     example=[-1.0, 0.0, 2.0],
 )
-def relu_with_cutoff(x: Array, *, out: Array, cutoff: float = 0.0) -> None:
+def relu_with_cutoff(x: Values, *, cutoff: float = 0.0) -> Values:
     """max(x, cutoff) of each element.
-
-    cutoff: The lowest result.
-    """
-    if cutoff == 0:
-        relu(x, out=out)
-    else:
-        np.maximum(x, x.dtype.type(cutoff), out=out)
-
-
-@backprop("relu_bp", aliases=["ReluGrad"], flops=0, one_pass=True)
-def relu_bp(x: Array, dy: Array, *, out: Array, cutoff: float = 0.0) -> None:
-    """epsilon where X > cutoff, and 0 elsewhere.
 
     cutoff: The lowest result of relu.
     """
-    keep(x > cutoff, dy, out)
+    return _rectified(x, low=cutoff)
 
 
 @pointwise(
@@ -75,33 +68,17 @@ def relu_bp(x: Array, dy: Array, *, out: Array, cutoff: float = 0.0) -> None:
     types={"T": NUMBERS},
     validate=_check_cutoff,
     flops=2,
-    inplace=[(0, 0)],
-    one_pass=True,
+    inplace=IN_PLACE,
     domain=(-4, 8),
-    gradient=Node("relu6_bp", I(0), GO(0)),
+    backward=[backprop("relu6_bp", "epsilon where cutoff < X < 6, and 0 elsewhere.", flops=2)],
     example=[-1.0, 2.0, 7.0],
 )
-def relu6(x: Array, *, out: Array, cutoff: float = 0.0) -> None:
+def relu6(x: Values, *, cutoff: float = 0.0) -> Values:
     """min(max(x, cutoff), 6) of each element.
-
-    cutoff: The lower bound.
-    """
-    x.clip(x.dtype.type(cutoff), 6, out=out)
-
-
-def _keep_between(low: float, x: Array, high: float, dy: Array, out: Array) -> None:
-    inside = x > low
-    inside &= x < high
-    keep(inside, dy, out)
-
-
-@backprop("relu6_bp", flops=2, one_pass=True, domain={"X": (-4, 8)})
-def relu6_bp(x: Array, dy: Array, *, out: Array, cutoff: float = 0.0) -> None:
-    """epsilon where cutoff < X < 6, and 0 elsewhere.
 
     cutoff: The lower bound of relu6.
     """
-    _keep_between(cutoff, x, 6, dy, out)
+    return _rectified(x, low=cutoff, high=6)
 
 
 def _check_ceiling(*_: Spec, n: float) -> None:
@@ -112,31 +89,30 @@ def _check_ceiling(*_: Spec, n: float) -> None:
     "ReluN(X) -> Y",
     validate=_check_ceiling,
     flops=2,
-    inplace=[(0, 0)],
-    one_pass=True,
+    inplace=IN_PLACE,
     domain=(-4, 8),
     # X is between the bounds wherever Y is.
     gradient=Node("ReluNGradient", I(0), GO(0)),
     example=[-1.0, 2.0, 7.0],
 )
-def relu_n(x: Array, *, out: Array, n: float = 6.0) -> None:
+def relu_n(x: Values, *, n: float = 6.0) -> Values:
     """min(max(x, 0), n) of each element.
 
     n: The upper bound.
     """
-    x.clip(0, n, out=out)
+    return _rectified(x, low=0, high=n)
 
 
-@pointwise("ReluNGradient(Y, dY) -> dX", validate=_check_ceiling, flops=2, inplace=[(1, 0)], one_pass=True)
-def relu_n_gradient(y: Array, dy: Array, *, out: Array, n: float = 6.0) -> None:
+@pointwise("ReluNGradient(Y, dY) -> dX", gradient_of="ReluN", validate=_check_ceiling, flops=2, inplace=[(1, 0)])
+def relu_n_gradient(y: Values, dy: Values, *, n: float = 6.0) -> Values:
     """dY where 0 < Y < n, and 0 elsewhere.
 
     n: The upper bound of ReluN.
     """
-    _keep_between(0, y, n, dy, out)
+    return np.where((y > 0) & (y < n), dy, 0)
 
 
-def exceeds(x: Array, bound: float) -> Array:
+def exceeds(x: Values, bound: float) -> Values:
     """x > bound, exact also for integers that float64 cannot hold."""
     return x > (math.floor(bound) if x.dtype.kind != "f" and math.isfinite(bound) else bound)
 
@@ -145,52 +121,41 @@ def exceeds(x: Array, bound: float) -> Array:
     "ThresholdedRelu(X) -> Y",
     onnx=True,
     flops=2,
-    inplace=[(0, 0)],
-    one_pass=True,
+    inplace=IN_PLACE,
     gradient=lambda forward: Node("thresholdedrelu_bp", I(0), GO(0), theta=forward.attrs["alpha"]),
     example=[-1.0, 1.0, 2.0],
 )
-def thresholded_relu(x: Array, *, out: Array, alpha: float = 1.0) -> None:
+def thresholded_relu(x: Values, *, alpha: float = 1.0) -> Values:
     """x where x > alpha, and 0 elsewhere.
 
     alpha: The threshold.
     """
-    keep(exceeds(x, alpha), x, out)
+    return np.where(exceeds(x, alpha), x, 0)
 
 
-@pointwise("ThresholdedReluGradient(Y, dY) -> dX", inplace=[(1, 0)], one_pass=True)
-def thresholded_relu_gradient(y: Array, dy: Array, *, out: Array, alpha: float = 1.0) -> None:
+@pointwise("ThresholdedReluGradient(Y, dY) -> dX", gradient_of="ThresholdedRelu", inplace=[(1, 0)])
+def thresholded_relu_gradient(y: Values, dy: Values, *, alpha: float = 1.0) -> Values:
     """dY where Y > alpha and Y is not 0, and 0 elsewhere.
 
     alpha: The threshold of ThresholdedRelu.
     """
-    keep((y > alpha) & (y != 0), dy, out)
+    return np.where((y > alpha) & (y != 0), dy, 0)
 
 
 @pointwise(
     "thresholdedrelu(X) -> Y",
     types={"T": NUMBERS},
     flops=2,
-    inplace=[(0, 0)],
-    one_pass=True,
-    gradient=Node("thresholdedrelu_bp", I(0), GO(0)),
+    inplace=IN_PLACE,
+    backward=[backprop("thresholdedrelu_bp", "epsilon where X > theta, and 0 elsewhere.")],
     example=Sample([-1.0, 1.0, 2.0], theta=1.0),
 )
-def thresholded_relu_by_theta(x: Array, *, out: Array, theta: float = 0.0) -> None:
+def thresholded_relu_by_theta(x: Values, *, theta: float = 0.0) -> Values:
     """x where x > theta, and 0 elsewhere.
 
     theta: The threshold.
     """
-    thresholded_relu(x, out=out, alpha=theta)
-
-
-@backprop("thresholdedrelu_bp", one_pass=True)
-def thresholded_relu_bp(x: Array, dy: Array, *, out: Array, theta: float = 0.0) -> None:
-    """epsilon where X > theta, and 0 elsewhere.
-
-    theta: The threshold.
-    """
-    relu_bp(x, dy, out=out, cutoff=theta)
+    return thresholded_relu(x, alpha=theta)
 
 
 def _doubled(x: Spec) -> Shape:
@@ -198,7 +163,7 @@ def _doubled(x: Spec) -> Shape:
     return (*x.shape[:-1], 2 * x.shape[-1])
 
 
-@op(
+@composite(
     "crelu(X) -> Y",
     shape=_doubled,
     gradient=Node("crelu_bp", I(0), GO(0)),
@@ -206,13 +171,10 @@ def _doubled(x: Spec) -> Shape:
     samples=lambda draw: Sample(draw.floats(draw.shape(1))),
     large=lambda draw: Sample(draw.floats(LARGE_SHAPE)),
 )
-def crelu(x: Array) -> Array:
+def crelu(x: Symbol) -> Expression:
     """max(x, 0) and then max(−x, 0), joined along the last axis."""
-    y = np.empty((*x.shape[:-1], 2, x.shape[-1]), x.dtype)
-    zeros = np.zeros(x.shape[-1], x.dtype)
-    np.maximum(x, zeros, out=y[..., 0, :])
-    np.maximum(np.negative(x, out=y[..., 1, :]), zeros, out=y[..., 1, :])
-    return y.reshape(*x.shape[:-1], -1)
+    both_signs = Node("Unsqueeze", x, [-2]) * np.array([[1], [-1]], x.dtype)
+    return Node("Reshape", Node("Relu", both_signs), _doubled(Spec(x.dtype, x.shape)))
 
 
 def _crelu_bp_shape(x: Spec, dy: Spec) -> Shape:
@@ -220,14 +182,15 @@ def _crelu_bp_shape(x: Spec, dy: Spec) -> Shape:
     return x.shape
 
 
-def _crelu_bp_block(first: Array, second: Array, x: Array, *, out: Array) -> None:
-    relu_gradient(x, first, out=out)
-    negative = np.empty_like(out)
-    keep(x < 0, second, negative)
-    out -= negative
-
-
-@op("crelu_bp(X: S, epsilon) -> dX", types={"S": ALL}, shape=_crelu_bp_shape, gradient_of="crelu")
-def crelu_bp(x: Array, dy: Array) -> Array:
+@composite(
+    "crelu_bp(X: S, epsilon) -> dX",
+    types={"S": ALL},
+    shape=_crelu_bp_shape,
+    gradient_of="crelu",
+    example=Sample([-1.0, 2.0], [1.0, 2.0, 3.0, 4.0]),
+    samples=lambda draw: Sample(x := draw.floats(draw.shape(1)), draw.floats(_doubled(Spec(x.dtype, x.shape)))),
+)
+def crelu_bp(x: Symbol, dy: Symbol) -> Expression:
     """The first half of epsilon where X > 0, minus the second half where X < 0."""
-    return blockwise(_crelu_bp_block, dy[..., : x.shape[-1]], dy[..., x.shape[-1] :], x)
+    halves, signs = Node("Split", dy, axis=-1, num_outputs=2), Node("Cast", x, to="float64")
+    return Node("WhereGradient", signs > 0, halves) - Node("WhereGradient", signs < 0, halves.output(1))

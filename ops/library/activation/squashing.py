@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from ops import GO, Array, I, Node, pointwise
-from ops.library.activation.rectifier import relu, relu_gradient
-from ops.library.math.hyperbolic import tanh, tanh_bp
+from ops import Values
+from ops.core.declare import Backward
+from ops.formula import formula
+from ops.formula.composed import polynomial, with_sign_of
+from ops.library.activation.rectifier import relu
 from ops.library.math.libnd4j import backprop, float_valued
-from ops.runtime.vector import filled, flip_sign, patch, polynomial
+from opserve.dtypes import FLOAT64
 
-_RATIONAL_LIMIT = 1.7159
-# The coefficients of |u| + u² + 1.41645 u⁴, where u = 2x/3, as a polynomial in |x|.
-_QUARTIC, _QUADRATIC, _LINEAR = 1.41645 * 16 / 81, 4 / 9, 2 / 3
+_LIMIT, _QUARTIC = 1.7159, 1.41645
 
 
 @float_valued(
@@ -18,82 +18,63 @@ _QUARTIC, _QUADRATIC, _LINEAR = 1.41645 * 16 / 81, 4 / 9, 2 / 3
     onnx=True,
     aliases=["softsign"],
     flops=3,
-    gradient=Node("SoftsignGradient", I(0), GO(0)),
+    slope=lambda x: 1 / (1 + abs(x)) / (1 + abs(x)),
+    backward=[
+        Backward("SoftsignGradient(X, dY) -> dX", "dY / (1 + |X|)².", inplace=[(1, 0)], flops=4),
+        backprop("softsign_bp", "epsilon / (1 + |X|)².", aliases=["SoftsignGrad"], flops=4),
+    ],
     example=[-1.0, 0.0, 3.0],
 )
-def softsign(x: Array, *, out: Array) -> None:
+def softsign(x: Values) -> Values:
     """x / (1 + |x|) of each element."""
-    np.abs(x, out=out)
-    infinite = out == np.inf
-    out += 1
-    np.divide(x, out, out=out)
-    patch(infinite, np.sign, x, out=out)
-
-
-@backprop("softsign_bp", aliases=["SoftsignGrad"], flops=4, one_pass=True, doc="epsilon / (1 + |X|)².")
-@pointwise("SoftsignGradient(X, dY) -> dX", inplace=[(1, 0)], one_pass=True, flops=4)
-def softsign_gradient(x: Array, dy: Array, *, out: Array) -> None:
-    """dY / (1 + |X|)²."""
-    divisor = np.abs(x)
-    divisor += 1
-    np.divide(dy, divisor, out=out)
-    out /= divisor
+    x = np.clip(x, -1e30, 1e30)
+    return x / (1 + abs(x))
 
 
 @float_valued(
     "rectifiedtanh(X) -> Y",
-    one_pass=True,
     flops=2,
-    gradient=Node("rectifiedtanh_bp", I(0), GO(0)),
+    backward=[backprop("rectifiedtanh_bp", "epsilon · sech² X where X > 0, and 0 elsewhere.", flops=5)],
     example=[-1.0, 0.5, 3.0],
 )
-def rectified_tanh(x: Array, *, out: Array) -> None:
+def rectified_tanh(x: Values) -> Values:
     """max(tanh x, 0) of each element."""
-    tanh(x, out=out)
-    relu(out, out=out)
+    return relu(np.tanh(x))
 
 
-@backprop("rectifiedtanh_bp", flops=5)
-def rectified_tanh_bp(x: Array, dy: Array, *, out: Array) -> None:
-    """epsilon · sech² X where X > 0, and 0 elsewhere."""
-    tanh_bp(x, dy, out=out)
-    relu_gradient(x, out, out=out)
+def _growth(x: Values, cap: float) -> tuple[Values, Values]:
+    """u = 2|x| / 3 in float64, held at a `cap` past which the result no longer changes, and u + u² + 1.41645 u⁴."""
+    u = np.clip(abs(x).astype(FLOAT64) * (2 / 3), None, cap)
+    return u, u * (1 + u * (1 + _QUARTIC * (u * u)))
 
 
-def _growth(x: Array, cap: float, out: Array) -> Array:
-    """Fill `out` with |u| + u² + 1.41645 u⁴, and return |x|, which is held at `cap`."""
-    size: Array = np.abs(x)
-    np.minimum(size, filled(cap, x), out=size)
-    np.square(size, out=out)
-    out *= _QUARTIC
-    out += _QUADRATIC
-    out *= size
-    out += _LINEAR
-    out *= size
-    return size
+def _rational_curvature(x: Values) -> Values:
+    u, growth = _growth(x, 1e56)
+    # g″ g − 2 g′² over u, for g = 1 + growth. Its constant terms cancel exactly.
+    bend = polynomial([-20 * _QUARTIC**2, 0, -18 * _QUARTIC, -4 * _QUARTIC, 12 * _QUARTIC - 6, -6], u) * (
+        _LIMIT * 4 / 9
+    )
+    return with_sign_of(x, (bend / (1 + growth) / (1 + growth) * u / (1 + growth)).astype(x.dtype))
 
 
-@float_valued("rationaltanh(X) -> Y", flops=10, gradient=Node("rationaltanh_bp", I(0), GO(0)), example=[-1.0, 0.5, 3.0])
-def rational_tanh(x: Array, *, out: Array) -> None:
+@formula(slope=_rational_curvature)
+def _rational_slope(x: Values) -> Values:
+    u, growth = _growth(x, 1e70)
+    steepness = (1 + u * (2 + 4 * _QUARTIC * (u * u))) * (_LIMIT * 2 / 3)
+    return (steepness / (1 + growth) / (1 + growth)).astype(x.dtype)
+
+
+@float_valued(
+    "rationaltanh(X) -> Y",
+    flops=10,
+    slope=_rational_slope,
+    backward=[backprop("rationaltanh_bp", "epsilon times the derivative of rationaltanh at X.", flops=16)],
+    example=[-1.0, 0.5, 3.0],
+)
+def rational_tanh(x: Values) -> Values:
     """A rational stand-in for 1.7159 · tanh(2x / 3).
 
     It is 1.7159 · sign(u) · (1 − 1 / (1 + |u| + u² + 1.41645 · u⁴)) with u = 2x / 3.
     """
-    size = _growth(x, 1e6, out)
-    out /= np.add(out, 1, out=size)
-    out *= _RATIONAL_LIMIT
-    flip_sign(x, out)
-
-
-@backprop("rationaltanh_bp", flops=16)
-def rational_tanh_bp(x: Array, dy: Array, *, out: Array) -> None:
-    """epsilon times the derivative of rationaltanh at X."""
-    # At the cap the slope has underflowed, and the cube still fits.
-    size = _growth(x, 1e11 if x.itemsize == 4 else 1e70, out)
-    out += 1
-    slope = polynomial([4 * _QUARTIC * _RATIONAL_LIMIT, 2 * _QUADRATIC * _RATIONAL_LIMIT], np.square(size))
-    slope *= size
-    slope += _LINEAR * _RATIONAL_LIMIT
-    slope /= out
-    np.divide(slope, out, out=out)
-    out *= dy
+    _, growth = _growth(x, 1e70)
+    return with_sign_of(x, (_LIMIT * growth / (1 + growth)).astype(x.dtype))

@@ -15,11 +15,10 @@ from ops import (
     Symbol,
     Term,
     composite,
-    op,
 )
+from ops.core.declare import unlisted_pointwise
 from ops.core.spec import broadcast_shape, require_shape
-from ops.library.arithmetic.basic import negated_ratio
-from ops.runtime.summation import sum_to_shape
+from ops.formula.composed import safe_ratio
 
 _LARGE = (1024, 1024)
 
@@ -73,22 +72,20 @@ def mul_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
     return [_summed_to(dc * b, a, dc), _summed_to(dc * a, b, dc)]
 
 
-@op(
-    "DivGradient(dC, A, B, C) -> dA, dB",
-    shape_only=["A"],
-    flops=4,
-    scratch=lambda dc, *_: 10 * dc.nbytes,
-    inplace=[(0, 0)],
-    decomposition=lambda dc, a, b, c: [_summed_to(dc / b, a, dc), -_summed_to(dc * (c / b), b, dc)],
-    **_binary("Div", with_quotient=True),
+_NEGATED_RATIO = unlisted_pointwise(
+    "NegatedRatio(dC, C, B) -> dB", lambda dc, c, b: -safe_ratio(dc, c, b), broadcast=True
 )
-def div_gradient(dc: Array, a: Array, b: Array, c: Array) -> list[Array]:
+
+
+@composite(
+    "DivGradient(dC, A, B, C) -> dA, dB", shape_only=["A"], inplace=[(0, 0)], **_binary("Div", with_quotient=True)
+)
+def div_gradient(dc: Symbol, a: Symbol, b: Symbol, c: Symbol) -> list[Term]:
     """dC / B and −dC · C / B, summed to the shapes of A and of B.
 
     C: The quotient A / B.
     """
-    negated_ratio(dc, c, b, out=(db := np.empty(dc.shape, dc.dtype)))
-    return [sum_to_shape(dc / b, a.shape), sum_to_shape(db, b.shape)]
+    return [_summed_to(dc / b, a, dc), _summed_to(Node(_NEGATED_RATIO, dc, c, b), b, dc)]
 
 
 def _extreme_shapes(y: Spec, dy: Spec, *operands: Spec) -> list[Shape]:

@@ -1,15 +1,15 @@
 """Sums, means and extremes of any number of tensors."""
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Forward, Gradients, I, Node, O, Sample, Spec, pointwise
+from ops import GO, Forward, Gradients, I, Node, O, Sample, Spec, Values, pointwise
 from ops.core.call import WORK_PER_ELEMENT
+from ops.formula import rarely
 from ops.library.arithmetic.broadcasting import broadcast_size
-from ops.runtime.vector import keep, uniform
-from opserve.dtypes import FLOAT32, FLOAT64, NUMBERS
+from opserve.dtypes import FLOAT64, NUMBERS
 
 # More terms than this are added in float64.
 _SHORT_SUM = 8
@@ -30,28 +30,15 @@ _VARIADIC: dict[str, Any] = {
 }
 
 
-def _fold(combine: np.ufunc, operands: Iterable[Array], out: Array) -> None:
-    rest = iter(operands)
-    result = next(rest)
-    for operand in rest:
-        result = combine(result, operand, out=out)
-    if result is not out:
-        out[...] = result
-
-
 @pointwise("Sum(data...) -> sum", gradient=lambda call: [GO(0)] * len(call.inputs), **_VARIADIC)
-def sum_of(*data: Array, out: Array) -> None:
+def sum_of(*data: Values) -> Values:
     """The sum of the inputs, with broadcasting.
 
     data: The terms.
     sum: Their sum, element by element.
     """
-    if len(data) > _SHORT_SUM and out.dtype == FLOAT32:
-        total = data[0].astype(FLOAT64)
-        _fold(np.add, (total, *data[1:]), total)
-        out[...] = total
-    else:
-        _fold(np.add, data, out)
+    first = data[0].astype(FLOAT64) if len(data) > _SHORT_SUM else data[0]
+    return sum(data[1:], first).astype(data[0].dtype)
 
 
 def _mean_gradient(call: Forward) -> Gradients:
@@ -60,23 +47,15 @@ def _mean_gradient(call: Forward) -> Gradients:
 
 
 @pointwise("Mean(data...) -> mean", gradient=_mean_gradient, **_VARIADIC)
-def mean_of(*data: Array, out: Array) -> None:
+def mean_of(*data: Values) -> Values:
     """The mean of the inputs, with broadcasting. It is finite even where their sum is not.
 
     data: The terms.
     mean: Their mean, element by element.
     """
-    count, overflows = len(data), []
-    with np.errstate(over="call", call=lambda *_: overflows.append(True)):
-        sum_of(*data, out=out)
-    if count.bit_count() == 1:
-        out *= 1 / count
-    else:
-        out /= count
-    if overflows:
-        scale = 0.5 ** count.bit_length()
-        scaled = sum(np.multiply(term, scale, dtype=FLOAT64) for term in data)
-        np.copyto(out, scaled / (scale * count), where=~np.isfinite(out))
+    total, shrink = sum_of(*data), 0.5 ** len(data).bit_length()
+    careful = sum_of(*[term.astype(FLOAT64) * shrink for term in data]) / (shrink * len(data))
+    return rarely(~np.isfinite(total), careful.astype(total.dtype), total / len(data))
 
 
 def _extreme_gradient(call: Forward) -> Gradients:
@@ -85,35 +64,28 @@ def _extreme_gradient(call: Forward) -> Gradients:
     return [Node("ExtremeGradient", O(0), share, operand) for operand in operands]
 
 
-def _extreme(combine: np.ufunc, data: tuple[Array, ...], out: Array) -> None:
-    # Against a broadcast value, `maximum` and `minimum` miss their vector loops.
-    _fold(combine, (x.copy() if uniform(x) else x for x in data), out)
-
-
 @pointwise("Max(data...) -> max", types={"T": NUMBERS}, gradient=_extreme_gradient, **_VARIADIC)
-def max_of(*data: Array, out: Array) -> None:
+def max_of(*data: Values) -> Values:
     """The largest of the inputs, with broadcasting. NaN wins, and ties share the gradient evenly.
 
     data: The tensors to compare.
     max: The largest, element by element.
     """
-    _extreme(np.maximum, data, out)
+    return functools.reduce(np.maximum, data)
 
 
 @pointwise("Min(data...) -> min", types={"T": NUMBERS}, gradient=_extreme_gradient, **_VARIADIC)
-def min_of(*data: Array, out: Array) -> None:
+def min_of(*data: Values) -> Values:
     """The smallest of the inputs, with broadcasting. NaN wins, and ties share the gradient evenly.
 
     data: The tensors to compare.
     min: The smallest, element by element.
     """
-    _extreme(np.minimum, data, out)
+    return functools.reduce(np.minimum, data)
 
 
-def _attains(x: Array, extreme: Array) -> Array:
-    attains: Array = x == extreme
-    attains |= x != x
-    return attains
+def _attains(x: Values, extreme: Values) -> Values:
+    return (x == extreme) | (x != x)
 
 
 @pointwise(
@@ -121,38 +93,23 @@ def _attains(x: Array, extreme: Array) -> Array:
     broadcast=True,
     work=work_per_operand,
     inplace=[(1, 0)],
-    gradient=lambda call: [None, Node("TieShareGradient", I(0), GO(0), *map(I, range(2, len(call.inputs))))],
     gradient_of="Max",
 )
-def tie_share_gradient(y: Array, dy: Array, *operands: Array, out: Array) -> None:
+def tie_share_gradient(y: Values, dy: Values, *operands: Values) -> Values:
     """dY divided by the number of inputs that attain the extreme Y.
 
     Y: The result of Max or Min.
     X: Its inputs.
     share: The gradient of each input that attains Y.
     """
-    ties = np.zeros(out.shape, np.min_scalar_type(len(operands)))
-    for x in operands:
-        ties += _attains(x, y).view(np.uint8)
-    if ties.max(initial=0) > 1:
-        np.divide(dy, ties, out=out)
-    else:
-        out[...] = dy
+    return dy / sum_of(*[_attains(x, y).astype(dy.dtype) for x in operands]).clip(1, None)
 
 
-@pointwise(
-    "ExtremeGradient(Y, dY, X) -> dX",
-    broadcast=True,
-    flops=0,
-    inplace=[(1, 0)],
-    one_pass=True,
-    gradient=[None, Node("ExtremeGradient", I(0), GO(0), I(2))],
-    gradient_of="Max",
-)
-def extreme_gradient(y: Array, dy: Array, x: Array, *, out: Array) -> None:
+@pointwise("ExtremeGradient(Y, dY, X) -> dX", broadcast=True, flops=0, inplace=[(1, 0)], gradient_of="Max")
+def extreme_gradient(y: Values, dy: Values, x: Values) -> Values:
     """dY where X attains the extreme Y or is NaN, and 0 elsewhere.
 
     Y: A maximum or minimum.
     X: One of the tensors that it was taken over.
     """
-    keep(_attains(x, y), dy, out)
+    return np.where(_attains(x, y), dy, 0)

@@ -13,7 +13,7 @@ import numpy as np
 from ops import Array, Shape, checkpoint
 from ops.library.convolution.window import Axes, Axis, Index, allocate, overlap, window_counts, window_view
 from ops.library.linalg.multiplying import multiply_into
-from ops.runtime.blocks import cuts
+from ops.runtime.layout import cuts
 from ops.runtime.parallel import divide
 from opserve.dtypes import FLOAT64
 

@@ -7,7 +7,7 @@ import numpy as np
 from ops import Array, Shape, checkpoint
 from ops.library.convolution.columns import piece_size
 from ops.library.convolution.window import Axes, overlap, window_view
-from ops.runtime.blocks import cuts
+from ops.runtime.layout import cuts
 from ops.runtime.parallel import for_each
 
 SLOWDOWN = 16

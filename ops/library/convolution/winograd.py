@@ -16,7 +16,7 @@ from ops import Array, Shape, checkpoint
 from ops.library.convolution.window import Axes, Index, window_counts
 from ops.library.reduction.stretching import stretch
 from ops.runtime import blas
-from ops.runtime.blocks import cuts
+from ops.runtime.layout import cuts
 from ops.runtime.parallel import divide, even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op, require
 from ops.core.batching import along
-from ops.runtime.vector import keep
+from ops.formula import Values, fused
 from opserve.dtypes import ALL
 
 
@@ -43,8 +43,11 @@ def trilu(x: Array, k: Array | None, *, upper: bool = True) -> Array:
     rows, columns = x.shape[-2:]
     edge = min(max(0 if k is None else k.item(), -rows), columns) + rows - 1
     # One flag for each diagonal. Each row of the mask is a window on them.
-    diagonals = np.zeros(rows + columns - 1, f"int{8 * x.itemsize}")
+    diagonals = np.zeros(rows + columns - 1, bool)
     diagonals[slice(max(edge, 0), None) if upper else slice(edge + 1)] = 1
-    y = np.empty(x.shape, x.dtype)
-    keep(np.lib.stride_tricks.sliding_window_view(diagonals, columns)[::-1], x, y)
-    return y
+    return _kept(np.lib.stride_tricks.sliding_window_view(diagonals, columns)[::-1], x)
+
+
+@fused
+def _kept(mask: Values, x: Values) -> Values:
+    return np.where(mask, x, np.zeros_like(x))

@@ -4,8 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import GO, Array, Draw, I, Node, Sample, Spec, pointwise, require
-from ops.runtime.vector import keep, uniform
+from ops import GO, Draw, I, Node, Sample, Spec, Values, pointwise, require
 from ops.testing.sampling import LARGE_SHAPE
 from opserve.dtypes import NUMBERS
 
@@ -29,33 +28,25 @@ def _samples(draw: Draw) -> Sample:
     broadcast=True,
     validate=_check_bounds,
     inplace=[(0, 0)],
-    one_pass=True,
     flops=2,
     gradient=[Node("ClipOperandGradient", I(0), GO(0), I(1), I(2), operand=name) for name in ("input", "min", "max")],
     example=Sample([-2.0, 0.5, 3.0], -1.0, 1.0),
     samples=_samples,
     large=lambda draw: Sample(draw.floats(LARGE_SHAPE), -1.0, 1.0),
 )
-def clip(x: Array, low: Array | None, high: Array | None, *, out: Array) -> None:
+def clip(x: Values, low: Values | None, high: Values | None) -> Values:
     """Each element, raised to min and then lowered to max. NaN passes through.
 
     min: A scalar. There is no lower bound if it is left out.
     max: A scalar, which wins if it is below min. There is no upper bound if it is left out.
     """
-    lowest, highest = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    x.clip(lowest if low is None else low.flat[0], highest if high is None else high.flat[0], out=out)
+    return np.clip(x, low, high)
 
 
-@pointwise("ClipOperandGradient(X, dY, min?, max?) -> dX", broadcast=True, flops=2)
+@pointwise("ClipOperandGradient(X, dY, min?, max?) -> dX", broadcast=True, flops=2, gradient_of="Clip")
 def clip_operand_gradient(
-    x: Array,
-    dy: Array,
-    low: Array | None,
-    high: Array | None,
-    *,
-    out: Array,
-    operand: Literal["input", "min", "max"] = "input",
-) -> None:
+    x: Values, dy: Values, low: Values | None, high: Values | None, *, operand: Literal["input", "min", "max"] = "input"
+) -> Values:
     """dY where Clip took its result from one operand, and 0 elsewhere. On a bound it takes it from the input.
 
     min: Clip's lower bound.
@@ -63,15 +54,6 @@ def clip_operand_gradient(
     operand: The input of Clip whose gradient this is.
     dX: The gradient at each element, which for a bound is still to be summed.
     """
-    floor, ceiling = (
-        absent if bound is None else bound.flat[0] if uniform(bound) else bound
-        for bound, absent in ((low, -np.inf), (high, np.inf))
-    )
-    if operand == "input":
-        taken: Array = x >= floor
-        taken &= x <= ceiling
-    else:
-        taken = x < floor if operand == "min" else x > ceiling
-        if np.any(crossed := floor > ceiling):
-            taken = taken & ~crossed if operand == "min" else taken | crossed
-    keep(taken, dy, out)
+    low, high = np.full_like(x, -np.inf) if low is None else low, np.inf if high is None else high
+    taken = {"input": (x >= low) & (x <= high), "min": (x < low) & ~(low > high), "max": (x > high) | (low > high)}
+    return np.where(taken[operand], dy, 0)

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from ops import GO, STEP, Array, I, Node, Sample, pointwise
-from ops.runtime.vector import flip_sign, keep, scaled
+from ops import GO, STEP, Node, Sample, Values, pointwise
+from ops.core.declare import Backward
+from ops.formula.composed import widely
+from ops.library.math.libnd4j import IN_PLACE
 from opserve.dtypes import FLOATS, NUMBERS, SIGNED
 
 
@@ -12,70 +14,60 @@ from opserve.dtypes import FLOATS, NUMBERS, SIGNED
     types={"T": FLOATS | SIGNED},
     onnx=True,
     aliases=["Negative"],
-    inplace=[(0, 0)],
-    one_pass=True,
-    gradient=Node("Neg", GO(0)),
+    inplace=IN_PLACE,
+    gradient=-GO(0),
     example=[-4.0, 2.0],
 )
-def neg(x: Array, *, out: Array) -> None:
+def neg(x: Values) -> Values:
     """−x of each element."""
-    np.negative(x, out=out)
+    return -x
 
 
 @pointwise(
     "Scale(X) -> Y",
-    inplace=[(0, 0)],
-    one_pass=True,
+    inplace=IN_PLACE,
     gradient=lambda forward: Node("Scale", GO(0), **forward.attrs),
     example=Sample([1.0, -2.0], scale=2.5),
 )
-def scale(x: Array, *, out: Array, scale: float = 1.0) -> None:
+def scale(x: Values, *, scale: float = 1.0) -> Values:
     """Each element times a constant.
 
     scale: The constant.
     """
-    scaled(x, scale, out)
+    return widely(x, scale)
 
 
 @pointwise(
     "Abs(X) -> Y",
     types={"T": NUMBERS},
     onnx=True,
-    gradient=Node("AbsGradient", I(0), GO(0)),
+    backward=[Backward("AbsGradient(X, dY) -> dX", "dY where X > 0, −dY where X < 0, and 0 at 0.")],
     example=[-1.5, 0.0, 2.0],
 )
-def absolute(x: Array, *, out: Array) -> None:
+def absolute(x: Values) -> Values:
     """|x| of each element. The lowest signed integer wraps to itself."""
-    np.abs(x, out=out)
-
-
-@pointwise("AbsGradient(X, dY) -> dX")
-def abs_gradient(x: Array, dy: Array, *, out: Array) -> None:
-    """dY where X > 0, −dY where X < 0, and 0 at 0."""
-    np.copyto(out, dy)
-    flip_sign(x, out)
-    keep(x != 0, out, out)
+    return abs(x)
 
 
 @pointwise("Sign(input) -> output", types={"T": NUMBERS}, onnx=True, gradient=STEP, example=[-3.0, 0.0, 0.5])
-def sign(x: Array, *, out: Array) -> None:
+def sign(x: Values) -> Values:
     """−1, 0 or 1, as each element is negative, zero or positive. NaN passes through."""
-    np.sign(x, out=out)
+    return np.sign(x)
 
 
-@pointwise("Ceil(X) -> Y", onnx=True, inplace=[(0, 0)], one_pass=True, gradient=STEP, example=[-1.5, 1.2])
-def ceil(x: Array, *, out: Array) -> None:
+@pointwise("Ceil(X) -> Y", onnx=True, inplace=IN_PLACE, gradient=STEP, example=[-1.5, 1.2])
+def ceil(x: Values) -> Values:
     """Each element rounded up to a whole number."""
-    np.ceil(x, out=out)
+    return np.ceil(x)
 
 
-@pointwise("Floor(X) -> Y", onnx=True, inplace=[(0, 0)], one_pass=True, gradient=STEP, example=[-1.5, 1.2])
-def floor(x: Array, *, out: Array) -> None:
+@pointwise("Floor(X) -> Y", onnx=True, inplace=IN_PLACE, gradient=STEP, example=[-1.5, 1.2])
+def floor(x: Values) -> Values:
     """Each element rounded down to a whole number."""
-    np.floor(x, out=out)
+    return np.floor(x)
 
 
-@pointwise("Round(X) -> Y", onnx=True, inplace=[(0, 0)], one_pass=True, gradient=STEP, example=[0.9, 1.5, 2.5])
-def round_to_even(x: Array, *, out: Array) -> None:
+@pointwise("Round(X) -> Y", onnx=True, inplace=IN_PLACE, gradient=STEP, example=[0.9, 1.5, 2.5])
+def round_to_even(x: Values) -> Values:
     """Each element rounded to the nearest whole number. A half goes to the even one."""
-    np.rint(x, out=out)
+    return np.rint(x)

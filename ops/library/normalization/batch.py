@@ -7,7 +7,8 @@ import numpy as np
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
 from ops.core.spec import require_shape
 from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, plane_sums
-from ops.runtime.summation import Axes, kept_shape
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes
 from opserve.dtypes import FLOAT64, FLOATS
 
 _COMMON: dict[str, Any] = {

@@ -7,7 +7,8 @@ import numpy as np
 from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.normalization.moments import input_gradient, moments_of, normalized, scale_gradient
-from ops.runtime.summation import Axes, kept_shape
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes
 from opserve.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS
 
 # ONNX's numbers for float32, float16, float64 and bfloat16.

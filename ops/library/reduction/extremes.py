@@ -7,9 +7,10 @@ import numpy as np
 from ops import Array, Draw, Sample, Shape, Spec, op, require
 from ops.core.batching import along
 from ops.core.spec import checked_axis
+from ops.formula import Values, fused
 from ops.library.reduction.signature import reduced_shape, reduction, reduction_gradient
-from ops.runtime.summation import Axes, kept_shape
-from ops.runtime.vector import keep
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes
 from opserve.dtypes import ALL, BOOL, FLOATS, NUMBERS
 
 
@@ -29,15 +30,11 @@ def _of_nothing(x: Array, axes: Axes, highest: bool) -> Array:
     return np.full(kept_shape(x.shape, axes), ends[highest], x.dtype)
 
 
-def _shared_among_ties(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
-    chosen = x == y
-    if np.isnan(y).any():
-        chosen |= np.isnan(x)
-    if np.count_nonzero(chosen) != y.size:
-        dy = dy / chosen.sum(axes, keepdims=True).astype(x.dtype)
-    dx = np.empty_like(x)
-    keep(chosen, dy, dx)
-    return dx
+@fused
+def _shared_among_ties(x: Values, y: Values, dy: Values, *, axes: Axes) -> Values:
+    chosen = (x == y) | (x != x)
+    ties = np.sum(chosen.astype(x.dtype), axes, keepdims=True)
+    return np.where(chosen, dy / ties, 0)
 
 
 @reduction("ReduceMax", reads="XY", types=ALL, work=1024, scratch=0)
@@ -52,7 +49,7 @@ def reduce_max(x: Array, axes: Axes) -> Array:
 @reduction_gradient("ReduceMax", reads="XY", curvature=None, scratch=1)
 def reduce_max_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
     """dY shared evenly among the elements of X that equal their maximum Y."""
-    return _shared_among_ties(x, y, dy, axes)
+    return _shared_among_ties(x, y, dy, axes=axes)
 
 
 @reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0)
@@ -67,7 +64,7 @@ def reduce_min(x: Array, axes: Axes) -> Array:
 @reduction_gradient("ReduceMin", reads="XY", curvature=None, scratch=1)
 def reduce_min_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
     """dY shared evenly among the elements of X that equal their minimum Y."""
-    return _shared_among_ties(x, y, dy, axes)
+    return _shared_among_ties(x, y, dy, axes=axes)
 
 
 def _position_shape(data: Spec, *, axis: int, keepdims: bool) -> Shape:

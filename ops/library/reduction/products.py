@@ -8,7 +8,8 @@ from ops import Array, Node, Symbol, Term
 from ops.core.gradient import reshaped
 from ops.library.reduction.signature import reduction, reduction_gradient
 from ops.library.zero_wins import chain_product
-from ops.runtime.summation import Axes, kept_shape, term_count
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes, term_count
 
 Multiply = Callable[..., Array]
 

@@ -30,7 +30,8 @@ from ops.core.gradient import reshaped
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import alike, filled, times_slopes
-from ops.runtime.summation import Axes, kept_shape
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 SUMMABLE = FLOATS | WIDE_INTEGERS

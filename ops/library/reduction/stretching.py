@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ops import Array, Shape, checkpoint
+from ops.runtime.layout import memory_order
 from ops.runtime.parallel import even_slices, for_each, threads_for
-from ops.runtime.summation import Axes, memory_order
+from ops.runtime.summation import Axes
 
 _LARGE = 32_768
 _PIECE = 131_072

@@ -8,7 +8,8 @@ from ops.library.reduction.norms import measure, rescaled
 from ops.library.reduction.signature import composite_gradient, reduction, reduction_gradient, summed
 from ops.library.reduction.stretching import stretch
 from ops.library.zero_wins import times_upstream
-from ops.runtime.summation import Axes, accurate_sum, kept_shape, term_count, wide_mean, wide_sum
+from ops.runtime.layout import kept_shape
+from ops.runtime.summation import Axes, accurate_sum, term_count, wide_mean, wide_sum
 from opserve.dtypes import FLOATS, UNSIGNED
 
 

@@ -4,10 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from ops import GO, Array, Draw, DType, Sample, op, pointwise
+from ops import GO, Array, Draw, DType, Expression, Node, Sample, Symbol, Values, composite, pointwise
 from ops.library.shape.arguments import LARGE_TOKENS
-from ops.runtime.halves import conversion_scratch, convert_into, converted
-from opserve.dtypes import ALL, BFLOAT16, FLOAT64, NAMES, UNSIGNED
+from opserve.dtypes import ALL, FLOAT64, NAMES, UNSIGNED
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -32,16 +31,17 @@ def _cast_samples(draw: Draw) -> Sample:
     example=Sample([1.5, -2.5], to="float64"),
     samples=_cast_samples,
 )
-def cast_to(x: Array, *, out: Array, to: DType, saturate: bool = True, round_mode: RoundMode = "up") -> None:
+def cast_to(x: Values, *, to: DType, saturate: bool = True, round_mode: RoundMode = "up") -> Values:
     """Each element in another dtype.
 
-    Floats become integers by rounding towards 0, and the result is unspecified if that does not fit. Integers wrap.
+    Floats become integers by rounding towards 0. One past the integer's range gives the nearest end of it, and NaN
+    gives 0. Integers wrap.
 
     to: The dtype of the result.
     saturate: Concerns only ONNX's 8-bit floats, so it has no effect.
     round_mode: Concerns only ONNX's 8-bit floats, so it has no effect.
     """
-    convert_into(out, x)
+    return x.astype(to)
 
 
 def _cast_like_samples(draw: Draw) -> Sample:
@@ -49,23 +49,22 @@ def _cast_like_samples(draw: Draw) -> Sample:
     return Sample(x, np.zeros(draw.shape(), target))
 
 
-@op(
+@composite(
     "CastLike(input: T1, target_type: T2) -> output: T2",
     types={"T1": ALL, "T2": ALL},
     onnx=True,
-    view=True,
+    moves_data=True,
     shape_only=["target_type"],
-    scratch=lambda x, like: 24 * x.size if like.dtype == BFLOAT16 else conversion_scratch(x.size),
     gradient=GO(0),
     example=Sample([1.5, -2.5], [0.0]),
     samples=_cast_like_samples,
     large=lambda draw: Sample(draw.integers(LARGE_TOKENS, 0, 255).astype(np.uint8), np.zeros(1)),
 )
-def cast_like(x: Array, like: Array, *, saturate: bool = True, round_mode: RoundMode = "up") -> Array:
+def cast_like(x: Symbol, like: Symbol, *, saturate: bool = True, round_mode: RoundMode = "up") -> Expression:
     """Each element in the dtype of another tensor, converted as Cast does.
 
     target_type: A tensor of which only the dtype matters.
     saturate: Concerns only ONNX's 8-bit floats, so it has no effect.
     round_mode: Concerns only ONNX's 8-bit floats, so it has no effect.
     """
-    return converted(x, like.dtype)
+    return x if x.dtype == like.dtype else Node("Cast", x, to=like.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, Sample, Shape, Tensor, op, pointwise, require
+from ops import GO, Array, Draw, Forward, Gradients, Sample, Shape, Tensor, Values, op, pointwise, require
 from ops.core.batching import RESHAPING
 from ops.core.gradient import reshaped
 from ops.core.spec import checked_axes
@@ -16,7 +16,7 @@ VIEW: dict[str, Any] = {"types": {"T": ALL}, "onnx": True, "view": True}
 
 _IDENTITY: dict[str, Any] = {
     "types": {"T": ALL},
-    "view": True,
+    "reshapes": True,
     "inplace": [(0, 0)],
     "gradient": GO(0),
     "batch": RESHAPING,
@@ -42,9 +42,9 @@ def identity(x: Array) -> Array:
     gradient=[None, GO(0)],
     gradient_of="identity",
 )
-def identity_bp(x: Array, dy: Array, *, out: Array) -> None:
+def identity_bp(x: Values, dy: Values) -> Values:
     """dy, unchanged."""
-    out[...] = dy
+    return dy
 
 
 def _restore_shape(call: Forward) -> Gradients:
@@ -86,6 +86,7 @@ def _reshape_samples(draw: Draw) -> Sample:
     example=Sample([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, -1]),
     samples=_reshape_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TOKENS), [8, 128, 16, -1]),
+    reshapes=True,
     **VIEW,
 )
 def reshape(data: Array, shape: Array, *, allowzero: bool = False) -> Array:
@@ -111,6 +112,7 @@ def _flatten_shape(x: Tensor, *, axis: int) -> Shape:
     example=[[[1.0, 2.0], [3.0, 4.0]]],
     samples=lambda draw: Sample(x := draw.floats(draw.shape()), axis=draw.integer(-x.ndim, x.ndim)),
     large=lambda draw: Sample(draw.floats(LARGE_IMAGES)),
+    reshapes=True,
     **VIEW,
 )
 def flatten(x: Array, *, axis: int = 1) -> Array:
@@ -145,6 +147,7 @@ def _squeeze_samples(draw: Draw) -> Sample:
     example=Sample([[[1.0], [2.0]]], [0]),
     samples=_squeeze_samples,
     large=lambda draw: Sample(draw.floats((1, *LARGE_TOKENS)), [0]),
+    reshapes=True,
     **VIEW,
 )
 def squeeze(data: Array, axes: Array | None) -> Array:
@@ -176,6 +179,7 @@ def _unsqueeze_samples(draw: Draw) -> Sample:
     example=Sample([1.0, 2.0], [0, -1]),
     samples=_unsqueeze_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TOKENS), [1]),
+    reshapes=True,
     **VIEW,
 )
 def unsqueeze(data: Array, axes: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ops import GO, I, Node, O, OpError, Spec
+from ops.core.declare import unlisted_pointwise
 from ops.core.errors import KernelError, LimitError
 from ops.core.registry import find
 from ops.graph.graph import graph_of_op
@@ -36,8 +37,7 @@ def test_the_backward_pass_is_pruned_to_what_is_asked_for():
     nodes = [("CosGradient", "a a", "slope"), ("Mul", "slope b", "y")]
     function = Function(graph("a b", nodes, "y"))
     np.testing.assert_allclose(function.gradient([X, X], wrt=["b"]).gradients["b"], -X * np.sin(X))
-    with pytest.raises(OpError, match="Node 0: CosGradient is a gradient op"):
-        function.gradient([X, X], wrt=["a"])
+    np.testing.assert_allclose(function.gradient([X, X], wrt=["a"]).gradients["a"], -X * (np.sin(X) + X * np.cos(X)))
     product, inputs = graph("a b", [("Mul", "a b", "y")], "y"), {"a": X, "b": X}
     assert plan_of(product, inputs, GRADIENT._replace(wrt=("a",))).cost.flops == 2 * X.size
 
@@ -153,9 +153,20 @@ def calls_made(job):
 
 
 def test_a_jacobian_finds_each_value_and_each_slope_once():
-    function = Function(graph("x", [("Sinh", "x", "h"), ("Cos", "h", "y")], "y"))
-    called = calls_made(lambda: function.gradient([X], jacobian=True))
-    assert [called.count(find(op).kernel.__code__) for op in ("Sinh", "Cos", "CosGradient")] == [1, 1, 1]
+    sizes = []
+
+    def counting(function):
+        def kernel(*blocks, out):
+            sizes.append(out.size)
+            out[...] = function(*blocks)
+
+        return kernel
+
+    slope = unlisted_pointwise("Slope(X, dY) -> dX", counting(lambda x, dy: -dy * np.sin(x)))
+    cosine = unlisted_pointwise("Cosine(X) -> Y", counting(np.cos), gradient=Node(slope, I(0), GO(0)))
+    (jacobian,) = Function(graph_of_op(cosine, [True], {})).gradient([X], jacobian=True).gradients.values()
+    np.testing.assert_allclose(jacobian.reshape(X.size, -1), np.diag(-np.sin(X).ravel()))
+    assert sizes == [X.size, X.size]
 
 
 def test_a_jacobian_counts_against_the_limits():

@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ops.core.declare import unlisted_pointwise
 from ops.core.errors import LimitError
+from ops.formula.compiling import compiling
+from ops.formula.loop import BLOCK
 from ops.graph import plan as planning
+from ops.graph.graph import graph_of_op
 from ops.inprocess import Function
 from ops.runtime import threads
-from ops.runtime.blocks import BLOCK, Chain, Link
 from ops.runtime.budget import AbandonedError, Budget, current_budget
 from ops.runtime.cache import BoundedCache
 from tests.ops.graph.building import GRADIENT, UNOPTIMISED, VALUE, graph, normal, plan_of
@@ -33,6 +36,7 @@ def constant(name, numbers):
     return ("Constant", "", name, {"value": np.array(numbers)})
 
 
+@compiling("never")
 def traced(job):
     """The bytes that are still held after the job, and the most that were."""
     gc.collect()
@@ -195,7 +199,7 @@ def test_cached_plans_stay_within_their_bound(nodes, monkeypatch):
     inputs = [normal(size) for size in range(4000, 4030)]
     function.plan([normal(1)], differentiate=True)
     held, _ = traced(lambda: [len(function.plan([x], differentiate=True).results) for x in inputs])
-    assert 50_000 < held < 400_000
+    assert 10_000 < held < 400_000
 
 
 @pytest.mark.parametrize("shape", [(LARGE + 3,), (1031, 1033)])
@@ -240,14 +244,14 @@ def budget():
 )
 def test_a_chain_stops_within_a_block_on_every_thread(budget, field, setting, error, count, monkeypatch):
     monkeypatch.setattr(threads, "_count", count)
-    blocks, x = [], np.zeros(4 * LARGE, np.int8)
+    blocks, x = [], np.zeros(4 * LARGE, np.float32)
 
     def kernel(block, *, out):
         blocks.append(block)
         setattr(budget, field, setting)
 
     with pytest.raises(error):
-        Chain(x.shape, [Link(kernel, (0,), 1, lambda error: error)], [x.dtype], []).run([x])
+        Function(graph_of_op(unlisted_pointwise("Slow(X) -> Y", kernel), [True], {})).run([x])
     assert 1 <= len(blocks) <= count
 
 

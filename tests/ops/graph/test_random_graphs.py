@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ops.formula import loop
+from ops.graph import program
 from ops.graph.program import Optimisations
-from ops.runtime import blocks
 from tests.ops.graph.building import GRADIENT, UNOPTIMISED, VALUE, graph, normal, plan_of
 
 SIDE = 6
@@ -73,8 +74,8 @@ def inputs_and_seeds(built, dtype):
 def short_blocks():
     """Small tensors then take the paths of large ones."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK", 16)
-        patch.setattr(blocks, "THREADED_BLOCK", 20)
+        patch.setattr(loop, "BLOCK", 16)
+        patch.setattr(program, "REUSED_BYTES", 64)
         yield
 
 

@@ -57,7 +57,7 @@ def test_libnd4j_schemas_are_kept(op, fact):
     ],
 )
 def test_infinity_gives_the_limit_and_nan_passes(name, attrs, values, slopes, dtype):
-    outputs, gradients = gradient(name, np.array([-INF, INF, NAN], dtype), **attrs)
+    outputs, gradients = gradient(name, np.array([-INF, INF, NAN], dtype), **attrs)[:2]
     np.testing.assert_array_equal(*outputs.values(), np.array([*values, NAN], dtype))
     assert next(iter(gradients.values()))[:2].tolist() == slopes
 

@@ -71,7 +71,7 @@ def test_clip_passes_the_gradient_on_its_bounds():
 
 
 def test_clip_gives_max_when_the_bounds_cross():
-    outputs, gradients = gradient("Clip", np.array([-2.0, 0, 2]), 1.0, -1.0)
+    outputs, gradients = gradient("Clip", np.array([-2.0, 0, 2]), 1.0, -1.0)[:2]
     assert outputs["output"].tolist() == [-1, -1, -1]
     assert {name: g.tolist() for name, g in gradients.items()} == {"input": [0, 0, 0], "min": 0, "max": 3}
 

@@ -1,0 +1,265 @@
+"""The one loop that runs formulas over arrays: by NumPy at first, and by compiled code with the same bits later."""
+
+import functools
+import math
+import struct
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ops.core.spec import Shape, Spec
+from ops.formula.compiling import Slot, slot_of
+from ops.formula.evaluator import Block, Evaluator
+from ops.formula.lowering import inlined, lowered
+from ops.formula.nest import MOST_STASHED, WIDEST
+from ops.formula.term import ALONG_AXES, Term, inputs_of, ordered, row_terms
+from ops.formula.tracing import Formula, Tracer, term_of
+from ops.formula.walk import SUM_LANES, Pattern, Walk, vectors_in_a_row, walk_of
+from ops.runtime.budget import checkpoint
+from ops.runtime.cache import BoundedCache
+from ops.runtime.layout import allocator, cuts, kept_shape, shared_order
+from ops.runtime.threads import share, thread_count
+from opserve.dtypes import Array, DType
+
+BLOCK = 32_768
+"""The elements that NumPy takes at a time, so that its temporaries stay in the cache."""
+# Compiling takes time in proportion, so longer formulas stay with NumPy.
+MOST_STEPS = 4000
+_MOST_ARRAYS = 128
+# Effort is counted in steps on one element. Moving an element, and a call of NumPy's loop, cost this many.
+_MOVE, _LIBRARY = 6, 150
+# The least effort that repays a thread or letting go of the interpreter's lock, and the most between checkpoints.
+_EFFORT_PER_THREAD = 12_000_000
+_BRIEF = 1_000_000
+_EFFORT_PER_PIECE = 250_000_000
+
+
+class Kernel:
+    """Inlined formulas over `inputs` arrays, made ready to run at any size."""
+
+    def __init__(self, results: Sequence[Term], inputs: int) -> None:
+        self.results, parameters = lowered(results)
+        self.parameters = b"".join(number.tobytes().ljust(8, b"\0") for number in parameters)
+        self.evaluator = Evaluator(self.results, inputs, parameters)
+        kinds = [term.kind for term in ordered(self.results)]
+        self.steps = len(kinds)
+        self.effort = self.steps + _LIBRARY * kinds.count("library") + _MOVE * (inputs + len(results))
+        self._compiles = "opaque" not in kinds and self.steps <= MOST_STEPS and inputs + len(results) <= _MOST_ARRAYS
+        self._slots: dict[Pattern, Slot] = {}
+
+    def slot(self, pattern: Pattern) -> Slot | None:
+        if not self._compiles:
+            return None
+        if (slot := self._slots.get(pattern)) is None:
+            if len(self._slots) > 32:
+                self._slots = {}
+            slot = self._slots[pattern] = slot_of(self.results, pattern, self.steps)
+        return slot
+
+
+class _Route(NamedTuple):
+    """What follows from the strides of the inputs."""
+
+    allocators: list[Callable[[], Array]]
+    output_strides: list[Shape]
+    walk: Walk
+    slot: Slot | None
+    table: bytes
+    whole: bytes
+
+
+def _box(kept: Shape, cut: tuple[slice, ...] = ()) -> bytes:
+    """The start and stop along each kept axis."""
+    parts = (*cut, *[slice(None)] * (len(kept) - len(cut)))
+    bounds = [bound for part, size in zip(parts, kept, strict=True) for bound in part.indices(size)[:2]]
+    return struct.pack(f"{len(bounds)}q", *bounds)
+
+
+class Loop:
+    """A kernel at one shape. Its sums and maxima run along `axes`, and an output may be 1 long on those."""
+
+    def __init__(self, kernel: Kernel, shape: Shape, outputs: Sequence[Spec], axes: tuple[int, ...] = ()) -> None:
+        self._kernel = kernel
+        self._shape = shape
+        self._outputs = outputs
+        self._axes = axes
+        self._size = math.prod(shape)
+        self._row = math.prod([shape[axis] for axis in axes])
+        self._effort = self._size * kernel.effort
+        self._is_empty = not any(spec.size for spec in outputs)
+        self._routes: dict[Hashable, _Route] = {}
+
+    def _threads(self) -> int:
+        return max(min(thread_count(), self._effort // _EFFORT_PER_THREAD), 1)
+
+    def scratch_bytes(self) -> int:
+        block = min(max(BLOCK, WIDEST * self._row), max(self._size, 1))
+        stash = MOST_STASHED * 8 * min(WIDEST * self._row, SUM_LANES * block) if self._axes else 0
+        return self._threads() * max(8 * block * (self._kernel.evaluator.most_alive + 4 + len(self._outputs)), stash)
+
+    def checked(self, out: Sequence[Array]) -> Sequence[Array]:
+        """Compiled code trusts the arrays that it is given."""
+        if [Spec(x.dtype, x.shape) for x in out] != list(self._outputs) or not all(x.flags.writeable for x in out):
+            raise ValueError(f"out must be writeable arrays like {self._outputs}.")
+        return out
+
+    def _route(self, key: Hashable, arrays: Sequence[Array], out: Sequence[Array] | None) -> tuple[_Route, list[Array]]:
+        order = shared_order([*(out or ()), *arrays], self._shape)
+        allocators = [allocator(spec, order) for spec in self._outputs]
+        outputs = list(out or [allocate() for allocate in allocators])
+        walk = walk_of([*arrays, *outputs], len(outputs), self._shape, order, self._axes)
+        strides = [x.strides for x in outputs]
+        route = _Route(allocators, strides, walk, self._kernel.slot(walk.pattern), walk.table(), _box(walk.kept))
+        if len(self._routes) > 8:
+            self._routes = {}
+        self._routes[key] = route
+        return route, outputs
+
+    def run(
+        self, arrays: Sequence[Array], takeovers: Mapping[int, int] | None = None, out: Sequence[Array] | None = None
+    ) -> list[Array]:
+        """`takeovers` names, for some outputs, an input of the same dtype and shape that may be overwritten."""
+        if self._is_empty:
+            return list(out or [np.empty(spec.shape, spec.dtype) for spec in self._outputs])
+        key = tuple([x.strides for x in ((*arrays, *out) if out else arrays)])
+        if (route := self._routes.get(key)) is None:
+            route, outputs = self._route(key, arrays, out)
+        elif out or takeovers:
+            outputs = list(out or route.allocators)  # type: ignore[arg-type]
+        else:
+            outputs = [allocate() for allocate in route.allocators]
+        if takeovers:
+            for index, source in takeovers.items():
+                if (x := arrays[source]).flags.behaved and x.strides == route.output_strides[index]:
+                    outputs[index] = x
+            outputs = [x() if callable(x) else x for x in outputs]
+        code = route.slot and route.slot.ready()
+        if code and self._effort < _BRIEF and not self._axes:
+            code.run_briefly((*arrays, *outputs), route.table, route.whole, self._kernel.parameters)
+        elif not code and self._size <= BLOCK and not self._axes:
+            started = time.perf_counter()
+            self._kernel.evaluator.run(Block(self._shape), arrays, outputs)
+            if route.slot:
+                route.slot.charge(time.perf_counter() - started)
+        else:
+            self._run_in_pieces(route, (*arrays, *outputs), bool(code))
+        return outputs
+
+    def _run_in_pieces(self, route: _Route, arrays: tuple[Array, ...], is_compiled: bool) -> None:
+        threads, walk = self._threads(), route.walk
+        piece = BLOCK
+        if is_compiled:
+            piece = min(
+                _EFFORT_PER_PIECE // self._kernel.effort, self._size // (4 * threads) if threads > 1 else self._size
+            )
+        rows = max(piece // max(self._row, 1), 1 if walk.pattern.along else WIDEST)
+        pieces = [()] if rows >= math.prod(walk.kept) else cuts(walk.kept, rows, keepdims=True)
+        work = functools.partial(self._work, route, arrays)
+        share(work, pieces, threads) if threads > 1 and len(pieces) > 1 else work(pieces)
+
+    def _work(self, route: _Route, arrays: tuple[Array, ...], pieces: Iterable[tuple[slice, ...]]) -> None:
+        walk, slot = route.walk, route.slot
+        views, with_stash = None, None
+        for cut in pieces:
+            checkpoint()
+            if code := slot and slot.ready():
+                with_stash = with_stash or ((*arrays, _stash(walk)) if self._axes else arrays)
+                run = code.run if self._effort >= _BRIEF else code.run_briefly
+                run(with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self._kernel.parameters)
+                continue
+            started = time.perf_counter()
+            views = views or _views(walk, arrays)
+            self._evaluate(walk, views, cut)
+            if slot:
+                slot.charge(time.perf_counter() - started)
+
+    @np.errstate(all="ignore")
+    def _evaluate(self, walk: Walk, views: Sequence[Array], cut: tuple[slice, ...]) -> None:
+        along, rank = walk.pattern.along, len(walk.reduced)
+        kept = tuple([len(range(*part.indices(size))) for part, size in zip(cut, walk.kept, strict=False)])
+        kept += walk.kept[len(cut) :]
+        cut = cut if along else (slice(None),) * rank + cut
+        blocks = [
+            x[tuple([part if n > 1 else slice(None) for part, n in zip(cut, x.shape, strict=False)])] for x in views
+        ]
+        block = Block(kept + walk.reduced if along else walk.reduced + kept, rank, along)
+        self._kernel.evaluator.run(block, blocks[: -len(self._outputs)], blocks[-len(self._outputs) :])
+
+
+def _stash(walk: Walk) -> Array:
+    return np.empty(vectors_in_a_row(walk) * MOST_STASHED * (SUM_LANES if walk.pattern.along else WIDEST))
+
+
+def _views(walk: Walk, arrays: Sequence[Array]) -> list[Array]:
+    """The arrays with the walk's axes, the one that vectors lie along last. A broadcast axis is 1 long."""
+    turn = 0 if walk.pattern.along else len(walk.kept)
+    sizes = (*walk.kept, *walk.reduced)
+    views = []
+    for x, strides in zip(arrays, walk.strides, strict=True):
+        shape = [size if stride else min(size, 1) for size, stride in zip(sizes, strides, strict=True)]
+        views.append(as_strided(x, shape[turn:] + shape[:turn], strides[turn:] + strides[:turn]))
+    return views
+
+
+def reduced_axes(results: Iterable[Term], rank: int) -> tuple[int, ...]:
+    """The axes that the formulas' sums and maxima run along, which must be the same for all."""
+    found = {tuple(sorted(axis % rank for axis in x.data)) for x in ordered(results) if x.kind in ALONG_AXES}
+    if len(found) > 1:
+        raise ValueError("The sums and maxima of a formula must all run along the same axes.")
+    return found.pop() if found else ()
+
+
+def result_shapes(results: Sequence[Term], shapes: Sequence[Shape], shape: Shape, axes: tuple[int, ...]) -> list[Shape]:
+    """For inputs of `shapes` that broadcast to `shape`: a result is 1 long on `axes` if it is so in NumPy."""
+    per_row = row_terms(ordered(results), row_inputs(shapes, shape, axes)) if axes else set()
+    return [kept_shape(shape, axes) if term in per_row else shape for term in results]
+
+
+def row_inputs(shapes: Sequence[Shape], shape: Shape, axes: Iterable[int]) -> list[int]:
+    """The positions of the inputs that have one value for each row."""
+    backwards = [axis - len(shape) for axis in axes]
+    return [k for k, own in enumerate(shapes) if all(len(own) < -back or own[back] == 1 for back in backwards)]
+
+
+_kernels: BoundedCache[tuple[Kernel, list[Term], bool]] = BoundedCache(8 << 20)
+_loops: BoundedCache[tuple[Loop, bool]] = BoundedCache(1024)
+
+
+def fused(expression: Formula) -> Callable[..., Array]:
+    """The formula as one loop over whole arrays, for use inside a kernel that is not itself a formula.
+
+    Its arguments are arrays of any strides that broadcast together, such as windows. Keywords are fixed numbers, but
+    `out` is where the results go. It may give a tuple, and may sum or take maxima along one set of axes.
+    """
+
+    def kernel_of(dtypes: tuple[DType, ...], keywords: Mapping[str, Any]) -> tuple[Kernel, list[Term], bool]:
+        key = (expression, dtypes, repr(keywords))
+        if (found := _kernels.get(key)) is None:
+            returned = expression(*map(Tracer, inputs_of(dtypes)), **keywords)
+            several = isinstance(returned, tuple | list)
+            results = [inlined(term_of(x)) for x in (returned if several else [returned])]
+            found = Kernel(results, len(dtypes)), results, several
+            _kernels.put(key, found, 1024 * found[0].steps)
+        return found
+
+    @functools.wraps(expression)
+    def run(*arrays: Array, out: Array | Sequence[Array] | None = None, **keywords: Any) -> Any:
+        key = (expression, *[(x.dtype, x.shape) for x in arrays], repr(keywords) if keywords else "")
+        if (found := _loops.get(key)) is None:
+            kernel, results, several = kernel_of(tuple([x.dtype for x in arrays]), keywords)
+            shapes = [x.shape for x in arrays]
+            shape = np.broadcast_shapes(*shapes)
+            axes = reduced_axes(results, len(shape))
+            specs = list(map(Spec, [x.dtype for x in results], result_shapes(results, shapes, shape, axes)))
+            _loops.put(key, found := (Loop(kernel, shape, specs, axes), several), 1)
+        loop, several = found
+        with np.errstate(all="ignore"):
+            outputs = loop.run(
+                arrays, out=None if out is None else loop.checked([out] if isinstance(out, np.ndarray) else out)
+            )
+        return outputs if several else outputs[0]
+
+    return run

@@ -1,0 +1,89 @@
+"""From a traced formula to the exact steps that a loop runs, and the order in which it runs them."""
+
+import functools
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
+
+from ops.formula.casts import canonical
+from ops.formula.derivative import zero_wins
+from ops.formula.term import Term, make, ordered, remade, rewritten, substituted
+from ops.formula.tracing import Tracer, zero_wins_product, zero_wins_quotient
+from opserve.dtypes import FLOAT32, FLOAT64, Array
+
+
+@functools.lru_cache(maxsize=1024)
+def inlined(result: Term) -> Term:
+    """The term with each applied function replaced by its steps."""
+
+    def rule(term: Term, args: tuple[Term, ...]) -> Term:
+        return substituted(inlined(term.data.body), args) if term.kind == "apply" else remade(term, args)
+
+    return rewritten([result], rule)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def chained(result: Term, derivatives: tuple[int, ...]) -> Term:
+    """The inlined term, with zero winning wherever it multiplies the inputs at these positions."""
+    result = inlined(result)
+    carriers = [x for x in ordered([result]) if x.kind == "input" and x.data in derivatives] if derivatives else []
+    return zero_wins([result], carriers)[0] if carriers else result
+
+
+def _spelled_out(term: Term, args: tuple[Term, ...]) -> Term:
+    if term.kind not in ("times", "over"):
+        return remade(term, args)
+    # Beside a finite factor that is not 0, the plain step gives the same.
+    if any(x.number and math.isfinite(x.number) for x in args):
+        return make("multiply" if term.kind == "times" else "divide", term.dtype, args)
+    step = zero_wins_product if term.kind == "times" else zero_wins_quotient
+    spelled: Term = step(*map(Tracer, args)).term
+    return spelled
+
+
+def _with_canonical_nans(results: Sequence[Term]) -> list[Term]:
+    moved: set[Term] = set()
+    for term in ordered(results):
+        if term.kind in ("input", "constant") or (term.kind == "where" and moved.issuperset(term.args[1:])):
+            moved.add(term)
+    return [x if x in moved or x.dtype not in (FLOAT32, FLOAT64) else canonical(Tracer(x)).term for x in results]
+
+
+def lowered(results: Sequence[Term]) -> tuple[tuple[Term, ...], list[Array]]:
+    """Inlined terms as exact steps, and their float constants as parameters: other values share the same code."""
+    parameters: list[Array] = []
+
+    def lifted(term: Term, args: tuple[Term, ...]) -> Term:
+        if term.number is None or not any(term.data):
+            return remade(term, args)
+        parameters.append(term.value)
+        return make("parameter", term.dtype, (), len(parameters) - 1)
+
+    return tuple(rewritten(_with_canonical_nans(rewritten(results, _spelled_out)), lifted)), parameters
+
+
+class Scheduled(NamedTuple):
+    term: Term
+    careful: list["Scheduled"]
+    """For `rarely`, the steps that only its first choice needs."""
+
+
+def scheduled(
+    results: Iterable[Term], known: Container[Term] = (), args: Callable[[Term], Sequence[Term]] = lambda x: x.args
+) -> list[Scheduled]:
+    """The steps that give the results from the `known` terms. Each stands in the rarest branch that holds its uses."""
+    branches: dict[Term, tuple[Term, ...]] = dict.fromkeys(results, ())
+    order = ordered(branches, known, args)
+    for term in reversed(order):
+        for position, arg in enumerate(args(term)):
+            use = (*branches[term], term) if term.kind == "rarely" and position == 1 else branches[term]
+            branch = branches.get(arg, use)
+            while branch != use[: len(branch)]:
+                branch = branch[:-1]
+            branches[arg] = branch
+    steps: dict[Term | None, list[Scheduled]] = {None: []}
+    for term in order:
+        steps.setdefault(branches[term][-1] if branches[term] else None, []).append(
+            Scheduled(term, steps.pop(term, []))
+        )
+    return steps[None]

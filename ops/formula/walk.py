@@ -1,0 +1,77 @@
+"""How a loop walks its arrays: in their order in memory, with as few axes as will do."""
+
+import math
+import struct
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ops.core.spec import Shape
+from opserve.dtypes import Array
+
+SUM_LANES = 32
+"""A sum along the vector axis keeps this many partial sums on every processor, and then adds them in halves."""
+# A shorter row fills too few lanes.
+_SHORT_ROW = 8
+
+
+class Pattern(NamedTuple):
+    """All that compiled code knows of a walk. It holds no size."""
+
+    kept: int
+    reduced: int
+    """The number of axes of each kind."""
+    along: bool
+    """Whether vectors lie along the last reduced axis, and not the last kept one."""
+    steps: tuple[int | None, ...]
+    """For each array, the elements from one lane to the next: 0, 1, 2, or None for any other stride."""
+    per_row: tuple[bool, ...]
+    """For each array, whether it has one value for a whole row."""
+
+
+class Walk(NamedTuple):
+    pattern: Pattern
+    kept: Shape
+    reduced: Shape
+    strides: list[Shape]
+    """For each array, in bytes: along the kept axes and then along the reduced ones."""
+
+    def table(self) -> bytes:
+        numbers = [*self.reduced, *(stride for strides in self.strides for stride in strides)]
+        return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def walk_of(arrays: Sequence[Array], outputs: int, shape: Shape, order: Sequence[int], axes: Collection[int]) -> Walk:
+    """The walk over `shape` with its axes in `order`, of which `axes` are reduced. The last arrays are outputs."""
+    rank = len(shape)
+    kept: list[tuple[int, list[int]]] = []
+    reduced: list[tuple[int, list[int]]] = []
+    innermost = kept
+    for axis in order:
+        if (size := shape[axis]) == 1:
+            continue
+        back = axis - rank
+        strides = [x.strides[back] if x.ndim >= -back and x.shape[back] != 1 else 0 for x in arrays]
+        innermost = reduced if axis in axes else kept
+        if innermost and innermost[-1][1] == [stride * size for stride in strides]:
+            size *= innermost.pop()[0]
+        innermost.append((size, strides))
+    per_row = tuple([not any(strides[k] for _, strides in reduced) for k in range(len(arrays))]) if axes else ()
+    along = innermost is reduced and (reduced[-1][0] >= _SHORT_ROW or not kept or not all(per_row[-outputs:]))
+    if not kept:
+        kept.append((1, [x.itemsize for x in arrays]))
+    if axes and not reduced:
+        reduced.append((1, [0] * len(arrays)))
+    lane = (reduced if along else kept)[-1][1]
+    steps = [{0: 0, x.itemsize: 1, 2 * x.itemsize: 2}.get(stride) for x, stride in zip(arrays, lane, strict=True)]
+    return Walk(
+        Pattern(len(kept), len(reduced), along, tuple(steps), per_row),
+        tuple([size for size, _ in kept]),
+        tuple([size for size, _ in reduced]),
+        list(zip(*[strides for _, strides in kept + reduced], strict=True)),
+    )
+
+
+def vectors_in_a_row(walk: Walk) -> int:
+    if not walk.pattern.along:
+        return math.prod(walk.reduced)
+    return math.prod(walk.reduced[:-1]) * -(-walk.reduced[-1] // SUM_LANES)

@@ -1,0 +1,52 @@
+"""How arrays lie in memory, and how they are cut into pieces that fit the cache."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.core.spec import Shape, Spec
+from opserve.dtypes import Array
+
+
+@functools.lru_cache(maxsize=256)
+def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """`shape` with a 1 at each of `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def memory_order(strides: Shape) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def shared_order(arrays: Sequence[Array], shape: Shape) -> Sequence[int]:
+    """The memory order of the first array that fills `shape` without broadcasting, or else C order."""
+    for x in arrays:
+        if x.shape == shape:
+            if x.flags.c_contiguous:
+                break
+            if all(stride or size == 1 for stride, size in zip(x.strides, shape, strict=True)):
+                return memory_order(x.strides)
+    return range(len(shape))
+
+
+def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
+    """Makes empty arrays whose axes lie in memory in this order."""
+    if isinstance(order, range):
+        return functools.partial(np.empty, spec.shape, spec.dtype)
+    moved, restored = [spec.shape[axis] for axis in order], sorted(range(len(order)), key=order.__getitem__)
+    return lambda: np.empty(moved, spec.dtype).transpose(restored)
+
+
+def cuts(shape: Shape, block: int, keepdims: bool = False) -> list[tuple[Any, ...]]:
+    """Indices that cut an array of `shape` into pieces of at most `block` elements."""
+    axis, inner = len(shape) - 1, 1
+    while axis > 0 and inner * shape[axis] <= block:
+        inner *= shape[axis]
+        axis -= 1
+    step = block // inner
+    outer = [[slice(k, k + 1) if keepdims else k for k in range(size)] for size in shape[:axis]]
+    return list(itertools.product(*outer, [slice(start, start + step) for start in range(0, shape[axis], step)]))
