@@ -70,6 +70,7 @@ def _declared(check: Callable[..., Convolution], first: Side, second: Side, resu
         "flops": lambda *inputs, **attrs: check(*inputs, **attrs).flops,
         "work": lambda *inputs, **attrs: check(*inputs, **attrs).work,
         "scratch": lambda *inputs, **attrs: check(*inputs, **attrs).scratch(inputs[0].dtype.itemsize),
+        "bilinear": (0, 1),
         "batch": convolution_batching(first, second, result),
     }
 

@@ -131,6 +131,7 @@ def _times(x: Array, factor: float) -> Array:
     flops=lambda a, b, c, **attrs: (p := _gemm_product(a, b, c, **attrs)).flops + (c is not None) * math.prod(p.y),
     work=lambda a, b, c, **attrs: _gemm_product(a, b, c, **attrs).work(a.dtype),
     scratch=_gemm_scratch,
+    bilinear=(0, 1),
     gradient=_gemm_gradient,
     batch=Batching(_gemm_stack, _gemm_lanes),
     example=Sample([[1.0, 2.0]], [[1.0, 0.0], [3.0, 4.0]], [10.0, 20.0], transB=True),
@@ -194,6 +195,7 @@ def _weights_stack(call: Stack) -> Term:
         alike(call, "Gemm", I(1), GO(0), transB=not call.attrs["transB"]),
         alike(call, "Gemm", I(0), GO(0)),
     ],
+    bilinear=(0, 1),
     batch=Batching(_weights_stack),
     gradient_of="Gemm",
 )

@@ -2,6 +2,7 @@
 
 import functools
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ops import (
     GO,
     Array,
     Draw,
+    Expression,
     Forward,
     Gradients,
     I,
@@ -24,9 +26,9 @@ from ops import (
 )
 from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.spec import require_shape
-from ops.library.adjoints import alike
+from ops.library.adjoints import alike, filled
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
-from ops.library.linalg.equation import Equation, read_equation
+from ops.library.linalg.equation import MAX_OPERANDS, Equation, read_equation
 from opserve.dtypes import NUMBERS
 
 # The kernel reads its equation and orders its products again whenever they have dropped out of the cache.
@@ -60,16 +62,23 @@ def _work(*inputs: Tensor, **attrs: Any) -> int:
     return planning + _planned(inputs, **attrs)[1].work(inputs[0].dtype)
 
 
-_COSTS: dict[str, Any] = {
+_PRODUCT: dict[str, Any] = {
+    "bilinear": range(MAX_OPERANDS + 1),
     "flops": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].flops,
     "work": _work,
     "scratch": lambda *inputs, **attrs: _planned(inputs, **attrs)[1].scratch(inputs[0].dtype),
 }
 
 
-def _gradient(forward: Forward) -> Gradients:
-    operands = [I(index) for index in range(len(forward.inputs))]
-    return [Node("EinsumGradient", GO(0), *operands, operand=index) for index in range(len(operands))]
+def _slope(call: Forward, dy: Expression, operands: Sequence[Expression], specs: Sequence[Spec], own: int) -> Node:
+    """The operand's own values are no factor of its gradient, so zeros stand in for them."""
+    others = [filled(specs[own], 0) if index == own else x for index, x in enumerate(operands)]
+    return alike(call, "EinsumGradient", dy, *others, operand=own)
+
+
+def _gradient(call: Forward) -> Gradients:
+    operands = [I(index) for index in range(len(call.inputs))]
+    return [_slope(call, GO(0), operands, call.inputs, index) for index in range(len(operands))]
 
 
 def _stack(call: Stack) -> list[Term] | None:
@@ -131,7 +140,7 @@ def _samples(draw: Draw) -> Sample:
     example=Sample([[1.0, 2.0], [3.0, 4.0]], [1.0, 10.0], equation="ij,j->i"),
     samples=_samples,
     large=lambda draw: Sample(*draw.floats((2, 2, 256, 12, 64)), equation="bqhd,bkhd->bhqk"),
-    **_COSTS,
+    **_PRODUCT,
 )
 def einsum(*inputs: Array, equation: str) -> Array:
     """A sum of products in Einstein's notation, such as 'ij,jk->ik' for a matrix product.
@@ -158,8 +167,7 @@ def _second_gradient(call: Forward) -> Gradients:
     own = call.attrs["operand"]
     operands = [GO(0) if index == own else I(1 + index) for index in range(len(call.inputs) - 1)]
     others = [
-        None if index == own else alike(call, "EinsumGradient", I(0), *operands, operand=index)
-        for index in range(len(operands))
+        None if index == own else _slope(call, I(0), operands, call.inputs[1:], index) for index in range(len(operands))
     ]
     return [alike(call, "Einsum", *operands), *others]
 
@@ -170,7 +178,7 @@ def _second_gradient(call: Forward) -> Gradients:
     gradient=_second_gradient,
     batch=Batching(_stack, _lanes),
     gradient_of="Einsum",
-    **_COSTS,
+    **_PRODUCT,
 )
 def einsum_gradient(dy: Array, *inputs: Array, equation: str, operand: int) -> Array:
     """The gradient of Einsum with respect to one operand.

@@ -132,6 +132,7 @@ def _lanes_of_gradient(call: Site, operand: int) -> list[Lane]:
     flops=lambda a, b: product_of(a.shape, b.shape).flops,
     work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
     scratch=product_scratch,
+    bilinear=(0, 1),
     gradient=_gradient,
     batch=Batching(
         _stack, lambda call: product_lanes(call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape)
@@ -164,6 +165,7 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     flops=lambda dy, b, *, shape: product_of(shape, b.shape).flops,
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
     scratch=product_scratch,
+    bilinear=(0, 1),
     gradient=_gradient_of_da,
     batch=Batching(_stack_of_da, lambda call: _lanes_of_gradient(call, 0)),
     gradient_of="MatMul",
@@ -183,6 +185,7 @@ def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
     flops=lambda a, dy, *, shape: product_of(a.shape, shape).flops,
     work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
     scratch=product_scratch,
+    bilinear=(0, 1),
     gradient=_gradient_of_db,
     batch=Batching(_stack_of_db, lambda call: _lanes_of_gradient(call, 1)),
     gradient_of="MatMul",

@@ -16,7 +16,7 @@ from ops.runtime.budget import Budget
 from ops.testing.sampling import example_of, function_of, sample_of
 from ops.transforms.reverse import adjoints
 from ops.transforms.rules import Rules
-from opserve.dtypes import FLOAT64, FLOATS
+from opserve.dtypes import FLOAT64, FLOATS, cast
 
 FAMILIES = {"shape", "indexing", "linalg", "convolution", "reduction", "loss"}
 OPS = [op for op in all_ops() if op.family in FAMILIES or op.name.startswith(("LRN", "Dropout"))]
@@ -88,6 +88,8 @@ def whole_samples(op, count):
     """Calls with no empty input, of which a mean may be NaN."""
     draw = Draw(0)
     samples = (sample_of(op, draw) for _ in range(20 * count))
+    if op.name == "SoftmaxCrossEntropyLoss":  # Its weights and its second output go through LogSoftmax.
+        samples = (Sample(*sample.inputs[:2], **sample.attrs) for sample in samples)
     return list(itertools.islice((s for s in samples if all(s.inputs[k].size for k in varying(op, s))), count))
 
 
@@ -98,9 +100,9 @@ def test_a_gradient_op_has_a_gradient_and_names_its_op(op):
 
 
 @pytest.mark.parametrize("op", FORWARD, ids=repr)
-def test_second_derivatives_match_differences(op):
-    for sample in whole_samples(op, 4):
-        assert_matches_differences(op, sample, 2)
+def test_second_and_third_derivatives_match_differences(op):
+    for sample, order in itertools.product(whole_samples(op, 4), (2, 3)):
+        assert_matches_differences(op, sample, order)
 
 
 def with_rank(size, rank):
@@ -119,6 +121,7 @@ AT_ZEROS = [
     *[("CumProd", Sample(FACTORS, np.array(1), exclusive=flag, reverse=flag)) for flag in (False, True)],
     ("ScatterElements", Sample(FACTORS[:, :3], PLACES, FACTORS, axis=1, reduction="mul")),
     ("ScatterND", Sample(FACTORS[:2], PLACES[0, 1:, None], FACTORS, reduction="mul")),
+    ("LRN", Sample(FACTORS, size=3, alpha=1.0)),
 ]
 
 
@@ -169,3 +172,48 @@ def test_the_adjoint_of_an_adjoint_is_the_op_itself(name):
     backward = adjoints(Rules(trace), [(output, seed)], call.inputs[:1])[call.inputs[0]]
     (forward,) = call.pulled([backward], [sample.inputs[0]], [seed])
     assert [step.call.op.name for step in trace.steps_behind([forward], ())] == [name]
+
+
+def poisoned(op, sample, draw):
+    """Calls with one element of an input replaced, and an upstream gradient of 0 wherever that shows."""
+    function = function_of(op, sample)
+    clean = function.run(sample.inputs)
+    for position, poison in itertools.product(varying(op, sample), (np.nan, np.inf, -np.inf)):
+        if op.inputs[min(position, len(op.inputs) - 1)].decides_shape:
+            continue
+        inputs = [x.copy() if k == position else x for k, x in enumerate(sample.inputs)]
+        place = draw.integer(0, inputs[position].size - 1)
+        upstream = {name: cast(draw.floats(y.shape), y.dtype) for name, y in clean.items() if y.dtype in FLOATS}
+        # NaN shows in every output that reads the element, which an infinity need not.
+        for value in (np.nan, poison):
+            inputs[position].flat[place] = value
+            outputs = function.run(inputs)
+            for name, dy in upstream.items():
+                dy[outputs[name] != clean[name]] = 0
+        yield inputs, upstream
+
+
+@pytest.mark.parametrize("op", FORWARD, ids=repr)
+def test_an_upstream_zero_hides_nan_and_infinity(op):
+    draw = Draw(3)
+    for sample in whole_samples(op, 8):
+        function, wrt = function_of(op, sample), varying(op, sample)
+        for inputs, upstream in poisoned(op, sample, draw):
+            expected = function.gradient(sample.inputs, upstream, wrt).gradients
+            for name, actual in function.gradient(inputs, upstream, wrt).gradients.items():
+                assert_allclose(actual, expected[name], 1e-9, 1e-12, equal_nan=False, err_msg=f"{name} of {sample}")
+
+
+@pytest.mark.parametrize("op", FORWARD, ids=repr)
+def test_a_direction_of_zero_gives_zero_beside_nan_and_infinity(op):
+    draw = Draw(4)
+    for sample in whole_samples(op, 4):
+        function, wrt = function_of(op, sample), varying(op, sample)
+        for inputs, upstream in poisoned(op, sample, draw):
+            still = {k: np.zeros_like(inputs[k]) for k in wrt}
+            moved = function.gradient(inputs, {0: np.ones_like(next(iter(upstream.values())))}, wrt, tangents=still)
+            stacked = function.gradient(
+                inputs, {0: np.zeros((2, *next(iter(upstream.values())).shape))}, wrt, stacked=True
+            )
+            for results in (moved.tangents, moved.gradient_tangents, stacked.gradients):
+                assert not any(result.any() for result in results.values()), sample
