@@ -38,8 +38,8 @@ class Options(TypedDict, total=False):
     """In place of the kernel's docstring, for a second declaration over one kernel."""
     family: str
     aliases: Sequence[str]
-    onnx: bool
-    """Whether this is the ONNX op of the same name."""
+    onnx: bool | str
+    """The op in models that it serves: ONNX's of the same name if True, or else one named as "com.example.Name"."""
     dtype: Rule
     """The dtype of the outputs whose type variable no input binds."""
     validate: Rule
@@ -254,11 +254,13 @@ def _declared(signature: str, kernel: Rule, options: dict[str, Any], elementwise
         if parameter.kind is parameter.KEYWORD_ONLY and key not in ("out", "output_count")
     }
     family = options.pop("family", None) or kernel.__module__.removeprefix("ops.library.").partition(".")[0]
+    served = options.pop("onnx", False)
     outs = tuple(port(written, {}) for written in outputs.split(","))
     derives = options.get("is_formula") and "gradient" not in options and outs[0].dtypes & FLOATS
     return (with_formula_gradient if derives and not fills_out(kernel) else Op)(
         name=name,
         family=family,
+        serves=name if served is True else served or None,
         doc=f"{summary}\n\n{_NAMED_LINE.sub('', rest)}".strip(),
         inputs=tuple(port(written, flagged) for written in inputs.split(",") if written.strip()),
         outputs=outs,

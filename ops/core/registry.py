@@ -9,6 +9,7 @@ from ops.core.gradient import Node
 from ops.core.schema import Op
 
 _by_name: dict[str, Op] = {}
+_by_served: dict[str, Op] = {}
 
 
 class NameClashError(Exception):
@@ -22,6 +23,8 @@ def register(op: Op) -> None:
         if name in _by_name:
             owner = _by_name[name]
             raise NameClashError(f"The op name {name!r} is taken by {owner.name} of the family {owner.family}.")
+    if op.serves and (owner := _by_served.setdefault(op.serves, op)) is not op:
+        raise NameClashError(f"The ONNX op {op.serves!r} is served by {owner.name} of the family {owner.family}.")
     _by_name.update(dict.fromkeys((op.name, *op.aliases), op))
 
 
@@ -41,6 +44,11 @@ def all_ops() -> list[Op]:
 def find_exact(name: str) -> Op | None:
     _load_library()
     return _by_name.get(name)
+
+
+def find_serving(onnx_name: str) -> Op | None:
+    _load_library()
+    return _by_served.get(onnx_name)
 
 
 def op_of(node: Node) -> Op:

@@ -69,7 +69,8 @@ class Op:
     elementwise: bool
     is_formula: bool = False
     aliases: Sequence[str] = ()
-    onnx: bool = False
+    serves: str | None = None
+    """The op in models that this is: its name, after its domain and a dot unless that is ONNX's own."""
     shape: Rule | None = None
     dtype: Rule | None = None
     validate: Rule | None = None
@@ -103,6 +104,11 @@ class Op:
     @property
     def summary(self) -> str:
         return self.doc.partition("\n\n")[0].replace("\n", " ")
+
+    @property
+    def onnx(self) -> bool:
+        """Whether it is the op of the same name in ONNX's own domain."""
+        return self.serves == self.name
 
     @property
     def is_gradient(self) -> bool:

@@ -9,10 +9,11 @@ from onnx import FunctionProto, NodeProto, TypeProto
 from onnx.defs import OpSchema
 
 from ops.core.errors import quoted
-from ops.core.registry import find_exact
+from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode, Origin
 from ops.graph.model import ModelError
 from ops.onnx.functions import body_of
+from ops.onnx.lacking import lacking_message
 from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES, NodeList, add_upgraded
 from ops.onnx.tensors import attribute_of
 from opserve.dtypes import MAX_RANK, Array
@@ -35,9 +36,12 @@ def _schema(node: NodeProto, opsets: Opsets) -> OpSchema | None:
     return onnx.defs.get_schema(node.op_type, opsets[domain], domain) if found else None
 
 
+def _full_name(node: NodeProto) -> str:
+    return ".".join(filter(None, (_domain(node.domain), node.op_type)))
+
+
 def _is_ours(node: NodeProto) -> bool:
-    op = find_exact(node.op_type)
-    return not _domain(node.domain) and (node.op_type in UPGRADES or (op is not None and op.onnx))
+    return _full_name(node) in UPGRADES or find_serving(_full_name(node)) is not None
 
 
 def _trimmed(names: Iterable[str]) -> list[str]:
@@ -97,7 +101,7 @@ class Translation:
         if key in self._functions:
             function = self._functions[key]
             return self._expand(key, node, function, function.attribute_proto, opsets, origin)
-        lacking = {".".join(filter(None, key[:2]))}
+        lacking = {_full_name(node)}
         schema = _schema(node, opsets)
         if schema is not None and (body := self._body(node, schema, opsets[key[0]])) is not None:
             defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.type]
@@ -110,8 +114,8 @@ class Translation:
         return lacking
 
     def _add_ours(self, node: NodeProto, opsets: Opsets, origin: Origin) -> None:
-        if "" not in opsets:
-            raise ModelError("It uses ONNX's ops but names no opset for them.")
+        if (domain := _domain(node.domain)) not in opsets:
+            raise ModelError(f"It uses the ops of {quoted(domain or 'ai.onnx')} but names no opset for them.")
         attrs = {attribute.name: attribute_of(attribute, self._path) for attribute in node.attribute}
         if node.op_type == "Constant" and len(node.output) == 1 and [*attrs] in (["value"], ["sparse_value"]):
             (self._target.weights[node.output[0]],) = attrs.values()
@@ -119,11 +123,11 @@ class Translation:
         self._types.pending.append((node, opsets))
         # The number of Split's outputs, named or not, decides their sizes.
         outputs = [*node.output] if node.op_type == "Split" else _trimmed(node.output)
-        named = NamedNode(node.op_type, _trimmed(node.input), outputs, attrs, origin)
+        named = NamedNode(_full_name(node), _trimmed(node.input), outputs, attrs, origin)
         try:
-            add_upgraded(named, opsets[""], self._target)
+            add_upgraded(named, opsets[domain], self._target)
         except (LookupError, TypeError, ValueError):
-            raise ModelError(f"{origin.label} is not valid in opset {opsets['']}.") from None
+            raise ModelError(f"{origin.label} is not valid in opset {opsets[domain]}.") from None
 
     def _body(self, node: NodeProto, schema: OpSchema, opset: int) -> FunctionProto | None:
         """What ONNX defines the op to be, if it defines it by other ops."""
@@ -190,6 +194,6 @@ def add_nodes(model: onnx.ModelProto, path: Path, target: NodeList, name_nodes: 
         except ModelError as fault:
             faults.append(fault)
     if lacking:
-        raise ModelError(f"It needs ops that opserve lacks: {', '.join(sorted(lacking))}.")
+        raise ModelError(lacking_message(lacking))
     if faults:
         raise faults[0]

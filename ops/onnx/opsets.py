@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode
 from opserve.dtypes import FLOAT32, INT64, Array
 
@@ -35,7 +36,7 @@ class Rewrite:
     """One node to change, with the means to put others before and after it."""
 
     def __init__(self, node: NamedNode, target: NodeList) -> None:
-        self.op = node.op
+        self.op = serving.name if (serving := find_serving(node.op)) else node.op
         self.inputs = list(node.inputs)
         self.outputs = list(node.outputs)
         self.attrs = dict(node.attrs)
@@ -194,7 +195,10 @@ UPGRADES: dict[str, dict[int, Upgrade]] = {
     **{name: {13: _over_trailing_axes} for name in ("Softmax", "LogSoftmax", "Hardmax")},
     **{f"Reduce{name}": {18: _AXES} for name in _REDUCTIONS},
 }
-"""For each op, the opsets in which it changed, in order. A retired op is rewritten whatever the opset."""
+"""For each op, the opsets in which it changed, in order. A retired op is rewritten whatever the opset.
+
+An op of another domain is listed as "domain.Name", with the opsets of that domain.
+"""
 
 
 def add_upgraded(node: NamedNode, opset: int, target: NodeList) -> None:
