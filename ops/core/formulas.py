@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ops.core.batching import ROWS
 from ops.core.errors import FAILURES, OpError
 from ops.core.gradient import GO, Expression, Forward, I, Node
 from ops.core.schema import Op, Port, Rule
@@ -170,6 +171,7 @@ def formula_op(
         is_formula=True,
         elementwise=rows is None,
         broadcast=True,
+        batch=None if rows is None else ROWS,
         shape=shape,
         flops=len(ordered([term])),
     )

@@ -10,7 +10,7 @@ from ops.core.spec import Spec
 from ops.graph.program import Optimisations
 from ops.graph.recipe import Emitter, Recipe
 from ops.graph.trace import Step, Trace
-from ops.transforms.loop import looped
+from ops.transforms.loop import looped, steps_on_demand
 from opserve.dtypes import MAX_RANK
 
 CHUNK_BYTES = 1 << 20
@@ -79,7 +79,7 @@ class Batcher:
     def batched(self, stacks: Mapping[int, int], results: Sequence[int], count: int) -> dict[int, int]:
         """The stack of every value between those that have one and `results`, all `count` at once."""
         found = dict(stacks)
-        for step in self.trace.steps_between(stacks, results):
+        for step in steps_on_demand(self.trace, stacks, results):
             found.update(zip(step.outputs, self._through(step, found, count), strict=True))
         return found
 

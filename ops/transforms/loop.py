@@ -1,7 +1,7 @@
 """A step that runs other steps again and again, on one slice or one chunk of its stacks at a time."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ops.graph.graph import Origin
 from ops.graph.lowering import program_of
 from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
-from ops.graph.trace import Trace
+from ops.graph.trace import Step, Trace
 from ops.runtime.budget import checkpoint
 from opserve.dtypes import NAMES, Array
 
@@ -73,11 +73,28 @@ def _ports(specs: Sequence[Spec]) -> tuple[Port, ...]:
     return tuple(Port(str(k), "", NAMES[spec.dtype], frozenset({spec.dtype})) for k, spec in enumerate(specs))
 
 
+def steps_on_demand(trace: Trace, sources: Collection[int], results: Sequence[int]) -> list[Step]:
+    """The steps between. For one result, each comes just when it is needed, so that a value's readers can fuse."""
+    steps = trace.steps_between(sources, results)
+    if len(results) != 1:
+        return steps
+    waiting, ordered = {value: step for step in steps for value in step.outputs}, []
+    pending: list[int | Step | None] = [*results]
+    while pending:
+        if isinstance(item := pending.pop(), Step):
+            ordered.append(item)
+        elif item is not None and (step := waiting.get(item)):
+            for value in step.outputs:
+                del waiting[value]
+            pending += [step, *reversed(step.inputs)]
+    return ordered
+
+
 def looped(
     trace: Trace, stacks: Mapping[int, int], results: Sequence[int], chunk: int | None, optimisations: Optimisations
 ) -> tuple[int, ...]:
     """The whole of each result, given the whole of each of some placeholders. What needs none of them runs once."""
-    steps, results = without_marks(trace.steps_between(stacks, results), results)
+    steps, results = without_marks(steps_on_demand(trace, stacks, results), results)
     inside = {None, *stacks, *(value for step in steps for value in step.outputs)}
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *results])
     outside = [value for value in read if value is not None and value not in inside]

@@ -1,13 +1,17 @@
 """Jacobians and Hessians: a derivative along one direction, batched over a basis."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from ops.core.batching import ROWS
 from ops.core.call import MAX_OUTPUTS
+from ops.core.declare import unlisted
 from ops.core.errors import LimitError, OpError
 from ops.core.spec import Shape, Spec
+from ops.graph.graph import Origin
 from ops.transforms.batch import CHUNK_BYTES, Batcher
 from ops.transforms.forward import pushed
 from ops.transforms.reverse import adjoints, pulled, summed_to
@@ -15,6 +19,16 @@ from ops.transforms.rules import Rules
 from opserve.dtypes import MAX_RANK, DType, widened
 
 _FOLDED_WORK = 500_000_000
+_ROW_DOT = dataclasses.replace(
+    unlisted(
+        "RowDot(A, B) -> Y",
+        lambda a, b: np.sum(a * b, axis=-1, keepdims=True),
+        shape=lambda a, b: (*np.broadcast_shapes(a.shape, b.shape)[:-1], 1),
+        flops=2,
+        batch=ROWS,
+    ),
+    is_formula=True,
+)
 
 
 class Matrices:
@@ -139,8 +153,8 @@ class Matrices:
             for value, part in bends:
                 spec = trace.specs[value]
                 if value in moved and part in moved and (stride := strides.get(value) if self._lead else spec.size):
-                    term = trace.apply("Mul", moved[value], summed_to(trace, moved[part], spec))
-                    term = trace.cast(self._sum(term, stride), trace.specs[dx].dtype)
+                    term = self._dot(moved[value], summed_to(trace, moved[part], spec), stride)
+                    term = trace.cast(term, trace.specs[dx].dtype)
                     total = term if total is None else trace.apply("Add", total, term)
             return [total]
 
@@ -152,12 +166,20 @@ class Matrices:
             return trace.filled(Spec(spec.dtype, self._lead), 0)
         return trace.reshaped(self._sum(diagonal, self._size(diagonal)), self._lead)
 
+    def _dot(self, a: int, b: int, stride: int) -> int:
+        """Each sample's sum of products. A sum along rows joins the loop that makes the factors."""
+        trace, shape = self._trace, self._trace.specs[a].shape
+        if not shape or stride % shape[-1]:
+            return self._sum(trace.apply("Mul", a, b), stride)
+        return self._sum(trace.add(_ROW_DOT, [a, b], {}, Origin())[0], stride // shape[-1])
+
     def _sum(self, value: int, stride: int) -> int:
-        """Each sample's total."""
+        """Each sample's total, as a column."""
         trace, count = self._trace, self._samples
-        runs = trace.specs[value].size // (count * stride)
-        shape, axes = ((count, stride), [1]) if runs == 1 else ((runs, count, stride), [0, 2])
-        return trace.apply("ReduceSum", trace.reshaped(value, shape), trace.constant(np.array(axes)), keepdims=False)
+        if (size := trace.specs[value].size) > count:
+            runs = trace.reshaped(value, (size // (count * stride), count, stride))
+            value = trace.apply("ReduceSum", runs, trace.constant(np.array([0, 2])))
+        return trace.reshaped(value, (count, 1))
 
 
 def _common(a: Spec, b: Spec) -> DType:
