@@ -66,9 +66,9 @@ def _exp(x: Values) -> Values:
 
 @_elementary(np.expm1, slope=np.exp, serves=lambda x: x < 88)
 def _expm1(x: Values) -> Values:
-    count, excess = _exponential_parts(np.clip(x, -20, None))
+    count, excess = _exponential_parts(x)
     power = _doubled(np.ones_like(x), count)
-    return np.where(x == 0, x, power * excess + (power - 1))
+    return np.where(x == 0, x, np.where(x < -20, -1, power * excess + (power - 1)))
 
 
 @formula(slope=[lambda factor, t: np.exp(t), lambda factor, t: times_exp(factor, t)])
@@ -103,10 +103,10 @@ def logistic_density(x: Values) -> Values:
 
 @_elementary(np.tanh, slope=lambda x: 4 * logistic_density(2 * x))
 def _tanh(x: Values) -> Values:
-    count, excess = _exponential_parts(np.clip(2 * abs(x), None, 20))
+    count, excess = _exponential_parts(-abs(2 * x))
     power = _doubled(np.ones_like(x), count)
-    grown = power * excess
-    return with_sign_of(x, (grown + (power - 1)) / (grown + (power + 1)))
+    shrunk = power * excess
+    return with_sign_of(x, np.where(abs(2 * x) > 20, 1, (1 - power - shrunk) / (1 + power + shrunk)))
 
 
 @_elementary(np.sinh, slope=np.cosh, serves=lambda x: abs(x) < 86)

@@ -62,6 +62,26 @@ def lowered(results: Sequence[Term]) -> tuple[tuple[Term, ...], list[Array]]:
     return tuple(rewritten(_with_canonical_nans(rewritten(results, _spelled_out)), lifted)), parameters
 
 
+# The steps whose result is NaN whenever an operand is.
+_SPREAD_NAN = ("add", "subtract", "multiply", "divide", "negative", "sqrt")
+
+
+def usual_path(results: Sequence[Term], known: Container[Term]) -> tuple[list[Term], list[Term]]:
+    """The results if no element needs a careful form, and masks of which one holds wherever that is not so."""
+    new: dict[Term, Term] = {}
+    masks = []
+    for term in ordered(results, known, lambda x: x.args[::2] if x.kind == "rarely" else x.args):
+        args = tuple([new.get(x, x) for x in term.args])
+        new[term] = args[2] if term.kind == "rarely" else remade(term, args)
+        if term.kind == "rarely":
+            masks.append(args[0])
+    # A test for NaN is needless if the NaN would reach another such test.
+    tested = {mask: mask.args[0] for mask in masks if mask.kind == "not_equal" and mask.args[0] is mask.args[1]}
+    behind = ordered(tested.values(), known, lambda x: x.args if x.kind in _SPREAD_NAN else ())
+    implied = {x for term in behind if term.kind in _SPREAD_NAN for x in term.args}
+    return [new.get(x, x) for x in results], [x for x in dict.fromkeys(masks) if tested.get(x) not in implied]
+
+
 class Scheduled(NamedTuple):
     term: Term
     careful: list["Scheduled"]

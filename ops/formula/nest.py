@@ -2,23 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ops.formula.lowering import Scheduled, scheduled
-from ops.formula.term import REDUCTIONS, Term, ordered, row_terms
+from ops.formula.lowering import Scheduled, scheduled, usual_path
+from ops.formula.term import REDUCTIONS, Term, make, ordered, row_terms
 from ops.formula.vectors import Assembly, Lanes, scalar_type
 from ops.formula.walk import SUM_LANES, Pattern
 from opserve.dtypes import BOOL
 
 Pointers = Sequence[str]
-Visit = Callable[[Lanes, Pointers], None]
+Visit = Callable[[Lanes, Pointers, str | None], None]
+"""Emits the work on one vector. Given a label, it takes only usual paths, and goes there if a lane needs another."""
 
 WIDEST = 64
 MOST_STASHED = 4
 """A value that several passes over a row need is stored by the first, unless computing it again is cheap."""
 _CHEAP = 10
+# Where one vector needed care the next ones often do, so this many skip the attempt without it.
+_CAREFUL_RUN = 4
 
 
 class _Scope:
@@ -48,7 +51,7 @@ class Nest:
         order = ordered(results)
         self._narrow = register_bytes // 4
         # Several registers at once give the processor independent work, until they no longer fit.
-        self._wide = self._narrow * (4 if register_bytes == 64 and len(order) < 200 else 2)
+        self._wide = self._narrow * (4 if register_bytes == 64 and len(order) < 400 else 2)
         self._per_row = (
             row_terms(order, [k for k, flag in enumerate(pattern.per_row) if flag]) if pattern.reduced else set()
         )
@@ -89,7 +92,7 @@ class Nest:
         self, bounds: Sequence[tuple[int, tuple[str, str]]], lanes: Lanes, pointers: Pointers, visit: Visit
     ) -> None:
         if not bounds:
-            return visit(lanes, pointers)
+            return visit(lanes, pointers, None)
         code, (axis, (start, stop)) = self._code, bounds[0]
 
         def at(index: str) -> Pointers:
@@ -100,12 +103,37 @@ class Nest:
             with code.counting(start, stop) as index:
                 return self._loops(bounds[1:], lanes, at(index), visit)
         wide, narrow = (SUM_LANES, SUM_LANES) if self._pattern.along else (self._wide, self._narrow)
-        rest = code.let(f"and i64 {code.let(f'sub i64 {stop}, {start}')}, {wide - 1}")
-        whole = code.let(f"sub i64 {stop}, {rest}")
-        with code.counting(start, whole, wide) as index:
-            visit(Lanes(code, wide), at(index))
-        with code.counting(whole, stop, narrow) as index:
-            return visit(Lanes(code, narrow).first(code.let(f"sub i64 {stop}, {index}")), at(index))
+        counter = code.variable("i64", start)
+
+        def below(limit: str, room: int) -> Callable[[], str]:
+            return lambda: code.let(f"icmp sle i64 {code.let(f'add nsw i64 {position()}, {room}')}, {limit}")
+
+        def position() -> str:
+            return code.let(f"load i64, ptr {counter}")
+
+        def advance(lanes: Lanes, escape: str | None) -> None:
+            visit(lanes, at(position()), escape)
+            code.do(f"store i64 {code.let(f'add nsw i64 {position()}, {lanes.width}')}, ptr {counter}")
+
+        # Whole vectors go by the usual path. The end of the axis, and those that need care, go by masked ones.
+        with code.repeating(below(stop, 1)):
+            with code.repeating(below(stop, wide)) as end:
+                advance(Lanes(code, wide), end)
+            ahead = code.let(f"add nsw i64 {position()}, {_CAREFUL_RUN * wide}")
+            limit = code.call("i64", "smin.i64", ("i64", ahead), ("i64", stop))
+            with code.repeating(below(limit, 1)):
+                return advance(Lanes(code, narrow).first(code.let(f"sub i64 {limit}, {position()}")), None)
+
+    def _compute(self, targets: Sequence[Term], known: Container[Term], scope: _Scope, escape: str | None) -> None:
+        if escape is None:
+            return self._run(scheduled(targets, known), scope)
+        usual, doubts = usual_path(targets, known)
+        if doubts:
+            doubts = [functools.reduce(lambda a, b: make("bitwise_or", BOOL, (a, b)), doubts)]
+        self._run(scheduled([*usual, *doubts], known), scope)
+        if doubts:
+            self._code.leave_if(scope.lanes.any(scope[doubts[0]]), escape)
+        return scope.values.update([(target, scope[term]) for target, term in zip(targets, usual, strict=True)])
 
     def _run(self, steps: Sequence[Scheduled], scope: _Scope) -> None:
         code, lanes = self._code, scope.lanes
@@ -149,9 +177,9 @@ class Nest:
         for position, term in results.items():
             scope.lanes.store(term.dtype, scope[term], *self._place(position, scope))
 
-    def _elements(self, lanes: Lanes, pointers: Pointers) -> None:
+    def _elements(self, lanes: Lanes, pointers: Pointers, escape: str | None) -> None:
         scope = _Scope(lanes, pointers)
-        self._run(scheduled(self._results), scope)
+        self._compute(self._results, (), scope, escape)
         self._store(dict(enumerate(self._results, self._first_output)), scope)
 
     def _find_row_args(self, term: Term) -> Sequence[Term]:
@@ -169,7 +197,7 @@ class Nest:
         """The reductions that one pass can take."""
         return [x for x, _ in steps if x.kind in REDUCTIONS and self._stage[x] == self._stage[first]]
 
-    def _row(self, lanes: Lanes, pointers: Pointers) -> None:
+    def _row(self, lanes: Lanes, pointers: Pointers, _: str | None) -> None:
         """A pass for each stage of reductions, and a last one that writes. No input is read after that."""
         outputs = dict(enumerate(self._results, self._first_output))
         of_row = {k: term for k, term in outputs.items() if self._pattern.per_row[k]}
@@ -210,11 +238,10 @@ class Nest:
         """Compute the targets for each vector of the row."""
         code, known, stores = self._code, dict(self._stashed), self._stashing.pop(targets, [])
         self._stashed.update(zip(stores, itertools.count(len(known))))
-        steps = scheduled([*targets, *stores], self._per_row | known.keys())
         cursor = code.variable("ptr", self._stash)
         slot_bytes = 8 * (SUM_LANES if self._pattern.along else WIDEST)
 
-        def visit(lanes: Lanes, pointers: Pointers) -> None:
+        def visit(lanes: Lanes, pointers: Pointers, escape: str | None) -> None:
             scope, record, unmasked = (
                 _Scope(lanes, pointers, row),
                 code.let(f"load ptr, ptr {cursor}"),
@@ -222,7 +249,7 @@ class Nest:
             )
             for term, slot in known.items():
                 scope.values[term] = unmasked.load(term.dtype, code.offset(record, slot, slot_bytes), 1)
-            self._run(steps, scope)
+            self._compute([*targets, *stores], self._per_row | known.keys(), scope, escape)
             for term in stores:
                 unmasked.store(term.dtype, scope[term], code.offset(record, self._stashed[term], slot_bytes), 1)
             code.do(f"store ptr {code.offset(record, MOST_STASHED, slot_bytes)}, ptr {cursor}")

@@ -92,6 +92,8 @@ def _simplified(term: Term) -> Term | None:
         return make("multiply", term.dtype, (first, constant(1 / divisor, term.dtype))) if is_power_of_two else None
     if kind in ("negative", "invert", "view") and first.kind == kind and first.args[0].dtype == term.dtype:
         return first.args[0]
+    if kind == "absolute" and term.dtype.kind == "f" and first.kind in ("negative", "absolute"):
+        return make(kind, term.dtype, first.args)
     if kind in ("bitwise_and", "bitwise_or") and term.dtype.kind == "b":
         for known, other in ((first, last), (last, first)):
             if known.kind == "constant":

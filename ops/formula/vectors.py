@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,19 @@ class Assembly:
         self.do(f"br i1 {condition}, label %{label}, label %{label}.end{', !prof !0' * seldom}\n{label}:")
         yield
         self.do(f"br label %{label}.end\n{label}.end:")
+
+    @contextlib.contextmanager
+    def repeating(self, condition: Callable[[], str]) -> Iterator[str]:
+        """A while loop. It yields the label that ends it."""
+        label = f"b{next(self._numbers)}"
+        self.do(f"br label %{label}\n{label}:")
+        self.do(f"br i1 {condition()}, label %{label}.body, label %{label}.end\n{label}.body:")
+        yield f"%{label}.end"
+        self.do(f"br label %{label}\n{label}.end:")
+
+    def leave_if(self, condition: str, end: str) -> None:
+        label = f"b{next(self._numbers)}"
+        self.do(f"br i1 {condition}, label {end}, label %{label}, !prof !0\n{label}:")
 
     @contextlib.contextmanager
     def counting(self, start: str, stop: str, step: int = 1) -> Iterator[str]:

@@ -61,7 +61,7 @@ def _swish_exponent(x: Values, alpha: float) -> Values:
 
 @formula(slope=lambda x, alpha: scaled(_gate_curvature(t := _size_of(_swish_exponent(x, alpha)), 2, t), alpha))
 def _swish_slope(x: Values, *, alpha: float) -> Values:
-    return _gate_slope(t := _swish_exponent(x, alpha), t)
+    return _gate_slope(scaled(x, alpha), _swish_exponent(x, alpha))
 
 
 _SWISH_GRADIENT = "dY · sigmoid(t) · (1 + t · sigmoid(−t)), with t = alpha · X."
@@ -145,13 +145,17 @@ def _times_bell(factor: Values, x: Values) -> Values:
     return times_exp(factor, np.square(_size(x)) * -0.5)
 
 
+def _tanh_exponent(x: Values) -> Values:
+    return x * polynomial([_CUBIC, _LINEAR], x * x)
+
+
 def _gelu_curvature(x: Values, *, approximate: str) -> Values:
     if approximate == "none":
         return _times_bell((2 - np.square(_size(x))) * (2 * math.pi) ** -0.5, x)
     size = np.clip(_size_of(x), None, 30).astype(FLOAT64)
     square = size * polynomial([9 * _CUBIC**2, 6 * _CUBIC * _LINEAR, _LINEAR**2], size * size)
     bend = polynomial([12 * _CUBIC, 2 * _LINEAR], size * size)
-    return _gate_curvature(size * polynomial([_CUBIC, _LINEAR], size * size), bend, square).astype(x.dtype)
+    return _gate_curvature(_tanh_exponent(size), bend, square).astype(x.dtype)
 
 
 @formula(slope=_gelu_curvature)
@@ -163,8 +167,7 @@ def _gelu_slope(x: Values, *, approximate: str) -> Values:
         slope = np.where(abs(x) < 0.375, rise, np.where(x < 0, -excess, 1 + excess))
     else:
         held = np.clip(x, -30, 30)
-        t, growth = (held * polynomial([cubic, _LINEAR], held * held) for cubic in (_CUBIC, 3 * _CUBIC))
-        slope = _gate_slope(t, growth)
+        slope = _gate_slope(_tanh_exponent(x), held * polynomial([3 * _CUBIC, _LINEAR], held * held))
     # Where the slope is flat, those forms round too often.
     return np.where(abs(x + 1.5) < 0.375, polynomial(_TROUGH[approximate][x.itemsize], x + 1.5), slope)
 
@@ -183,6 +186,6 @@ def gelu(x: Values, *, approximate: Literal["none", "tanh"] = "none") -> Values:
     approximate: With "tanh", Φ(x) is replaced by (1 + tanh(√(2/π) · (x + 0.044715 · x³))) / 2.
     """
     if approximate == "tanh":
-        return _gate(x, x * polynomial([_CUBIC, _LINEAR], x * x))
+        return _gate(x, _tanh_exponent(x))
     # max(x, 0) − |x| Φ(−|x|) cancels in neither tail.
     return np.clip(x, 0, None) - _times_bell(_size(x) * rational(_NORMAL_TAIL[x.itemsize], _size(x)), x)
