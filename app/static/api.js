@@ -43,7 +43,7 @@ function askForKey() {
   return asking;
 }
 
-/** The reply's text: to a POST of `body` if there is one. Throws an error with the service's message and `loc`. */
+/** The reply's text: to a POST of `body` if there is one. Throws an error with the service's message, `code` and `loc`. */
 export async function call(path, body, signal) {
   const key = apiKey();
   const headers = { ...(body != null && { "Content-Type": "application/json" }) };
@@ -58,8 +58,8 @@ export async function call(path, body, signal) {
     return call(path, body, signal);
   }
   // A proxy's own errors are not JSON.
-  const { detail, loc } = await reply.json().catch(() => ({}));
-  throw Object.assign(new Error(detail ?? `The reply has the status ${reply.status}.`), { loc });
+  const { code, detail, loc } = await reply.json().catch(() => ({}));
+  throw Object.assign(new Error(detail ?? `The reply has the status ${reply.status}.`), { code, loc });
 }
 
 export const get = async (path, signal) => JSON.parse(await call(path, null, signal));

@@ -5,7 +5,7 @@ import { fill, h, svg } from "./dom.js";
 // In pixels. The labels are set in a monospaced font, so their lengths give their widths.
 const [TOP, BELOW, GAP, CHARACTER] = [8, 24, 7, 7.3];
 
-const short = (value, digits) => {
+export const short = (value, digits) => {
   const rounded = Number(value.toPrecision(digits));
   return rounded && (Math.abs(rounded) >= 1e5 || Math.abs(rounded) < 1e-3) ? rounded.toExponential() : String(rounded);
 };

@@ -1,4 +1,4 @@
-// An elementwise op and its derivative, from live calls, with a control for each attribute and each other input.
+// An elementwise op and two derivatives, from live calls, with a control for each attribute and each other input.
 
 import { call, latest } from "./api.js";
 import { chart } from "./chart.js";
@@ -87,17 +87,22 @@ const axesOf = (inputs) => inputs.filter((input) => isFloat(input) && !input.sca
 async function curvesOf(op, inputs, attrs, axis, xs, signal) {
   const valuesOf = (input) => (input === axis ? xs : input.scalar ? input.held : xs.map(() => input.held));
   const request = { inputs: inputs.map((input) => input && { dtype: input.dtype, data: valuesOf(input) }), attrs };
-  if (axis.differentiable) request.wrt = [axis.name];
-  const path = `v1/ops/${op.name}${axis.differentiable ? "/gradient" : ""}`;
-  const { outputs, gradients = [] } = JSON.parse(await call(path, JSON.stringify(request), signal));
-  const ys = outputs[0].data.map(Number);
-  const derivative = ({ name, data }) => ({
-    kind: "gradient",
-    label: `∂${outputs[0].name}/∂${name}`,
-    // A formula such as Log's 1 / x goes on where the function does not.
-    ys: data.map((slope, k) => (Number.isNaN(ys[k]) ? NaN : Number(slope))),
-  });
-  return [{ kind: "value", label: outputs[0].name, ys }, ...gradients.map(derivative)];
+  const ask = async (verb, fields) =>
+    JSON.parse(await call(`v1/ops/${op.name}${verb}`, JSON.stringify({ ...request, ...fields }), signal));
+  // Each element depends on its own alone, so the Hessian times ones is the second derivative.
+  const [wrt, tangents] = [[axis.name], { [axis.name]: xs.map(() => 1) }];
+  const withoutSecond = (error) => (error.code === "no_gradient" ? ask("/gradient", { wrt }) : Promise.reject(error));
+  const reply = await (axis.differentiable ? ask("/gradient", { wrt, tangents }).catch(withoutSecond) : ask(""));
+  const [{ name, data }] = reply.outputs;
+  const ys = data.map(Number);
+  // A formula such as Log's 1 / x goes on where the function does not.
+  const derivative = (kind, label, tensors = []) =>
+    tensors.map(({ data }) => ({ kind, label, ys: data.map((y, k) => (Number.isNaN(ys[k]) ? NaN : Number(y))) }));
+  return [
+    { kind: "value", label: name, ys },
+    ...derivative("gradient", `∂${name}/∂${axis.name}`, reply.gradients),
+    ...derivative("second", `∂²${name}/∂${axis.name}²`, reply.gradient_tangents),
+  ];
 }
 
 /** Writes a held value into the request, if that has one number for the input. */

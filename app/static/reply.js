@@ -1,6 +1,7 @@
 // A reply: its tensors, or a plan's shapes and costs.
 
 import { h } from "./dom.js";
+import { heatMap } from "./heatmap.js";
 import { parse } from "./json.js";
 
 const SHOWN_CHARACTERS = 10_000;
@@ -10,6 +11,17 @@ const COST_LABELS = {
   bytes_written: "bytes written",
   params_bytes: "parameter bytes",
 };
+
+/** For each field of a reply, its colour and how it names a tensor. */
+const FIELDS = {
+  outputs: ["value", (name) => name],
+  gradients: ["gradient", (name) => `∂${name}`],
+  tangents: ["gradient", (name) => `tangent of ${name}`],
+  gradient_tangents: ["second", (name) => `tangent of ∂${name}`],
+  hessians: ["second", (name) => `∂²${name}`],
+};
+// A larger tensor that has a heat map keeps its numbers folded away.
+const UNFOLDED_CHARACTERS = 600;
 
 const cut = (text) => (text.length > SHOWN_CHARACTERS ? `${text.slice(0, SHOWN_CHARACTERS)} …` : text);
 
@@ -27,27 +39,30 @@ function dataText(data, dtype, depth = 1) {
   return `[${data.map((item) => dataText(item, dtype, depth + 1)).join(separator)}]`;
 }
 
-function tensorView({ name, dtype, shape, data }, kind) {
+function tensorView({ dtype, shape, data }, kind, label, map) {
+  const numbers = data !== undefined && h("pre", {}, cut(dataText(data, dtype)));
+  const folds = map && numbers.textContent.length > UNFOLDED_CHARACTERS;
   return h(
     "div",
     { class: `tensor ${kind}` },
-    h(
-      "div",
-      {},
-      h("b", {}, kind === "gradient" && "∂", name),
-      h("span", { class: "type" }, `${dtype}[${shape.join(", ")}]`),
-    ),
-    data !== undefined && h("pre", {}, cut(dataText(data, dtype))),
+    h("div", {}, h("b", {}, label), h("span", { class: "type" }, `${dtype}[${shape.join(", ")}]`)),
+    folds ? h("details", {}, h("summary", {}, "The numbers"), numbers) : numbers,
+    map,
   );
 }
 
-export function replyView(text) {
-  const { outputs, gradients = [], cost, memory } = parse(text);
+export function replyView(request, text) {
+  const reply = parse(text);
+  const { cost, memory } = reply;
+  const tensors = ([field, [kind, labelOf]]) =>
+    reply[field]?.map((tensor, index) => {
+      const label = labelOf(tensor.name);
+      return tensorView(tensor, kind, label, heatMap(request, reply, field, index, label));
+    });
   const figure = (label, count) => h("div", {}, h("b", {}, BigInt(count.text).toLocaleString("en")), label);
   const costs = () => Object.entries(COST_LABELS).map(([key, label]) => figure(label, cost[key]));
   return [
-    outputs.map((tensor) => tensorView(tensor, "value")),
-    gradients.map((tensor) => tensorView(tensor, "gradient")),
+    Object.entries(FIELDS).map(tensors),
     cost && h("div", { class: "costs" }, costs(), figure("peak bytes", memory)),
     h("details", {}, h("summary", {}, "The reply as JSON"), h("pre", {}, cut(text))),
   ];

@@ -3,6 +3,7 @@
 import { call, latest } from "./api.js";
 import { card, fill, h, problem, prose, tabs } from "./dom.js";
 import { recall, remember } from "./drafts.js";
+import { imageInput, imageTensor } from "./image.js";
 import { format, isRecord, parse } from "./json.js";
 import { replyView } from "./reply.js";
 import { GRADIENT_FIELDS, curl, python } from "./snippets.js";
@@ -13,6 +14,12 @@ const NOTES = {
   weighted: "`output_grads` weights the outputs' elements. Without it, this is the gradient of their sum.",
   large: "The inputs are too large to write out, and a plan needs only their shapes. Give them `data` to run them.",
   unknown: "No inputs were found that this model accepts. Give each one its sizes, and `data` to run it.",
+};
+
+/** The buttons that ask for a whole matrix: the field that each sets, its value, and the fields that it displaces. */
+const MATRICES = {
+  Jacobian: ["jacobian", true, ["output_grads", "tangents", "stacked"]],
+  Hessian: ["hessian", "full", []],
 };
 
 const toolbar = (...children) => h("div", { class: "toolbar" }, children);
@@ -62,7 +69,7 @@ export function runner(kind, target, follower) {
   const draft = recall(page);
   let verb = draft?.verb in examples ? draft.verb : target.example ? Object.keys(examples)[0] : "plan";
   let setAside = draft?.setAside ?? "{}";
-  let [sent, running] = [null, false];
+  let [sent, running, displaced] = [null, false, {}];
 
   const editor = h("textarea", { "aria-label": "Request", spellcheck: "false" }, draft?.text ?? examples[verb]);
   const reply = h("div", { class: "reply", role: "status", "aria-label": "Reply" });
@@ -84,11 +91,18 @@ export function runner(kind, target, follower) {
     if (!target.example && isUntouched()) return target.plan_example ? NOTES.large : NOTES.unknown;
     const request = parse(editor.value);
     if (verb !== "gradient" || request?.jacobian) return "";
-    return request?.output_grads ? NOTES.weighted : NOTES.summed;
+    const text = request?.output_grads ? NOTES.weighted : NOTES.summed;
+    return request?.hessian ? `${text} The Hessian is of the same sum.` : text;
   };
   const refresh = () => {
     editor.rows = Math.min(20, editor.value.split("\n").length);
     runButton.disabled = isIncomplete();
+    const request = parse(editor.value);
+    for (const { field, button } of matrixButtons) {
+      button.hidden = verb !== "gradient";
+      button.disabled = isIncomplete() || !isRecord(request);
+      button.ariaPressed = Boolean(request?.[field]);
+    }
     fill(route, `POST /${path()}`);
     fill(note, prose(noteText()));
     code.show({ kind, target, verb, path: path(), body: editor.value });
@@ -104,7 +118,8 @@ export function runner(kind, target, follower) {
     async (signal) => {
       [sent, running] = [path() + editor.value, true];
       showProgress();
-      showReply(isIncomplete() ? null : replyView(await call(path(), editor.value, signal)));
+      const body = editor.value;
+      showReply(isIncomplete() ? null : replyView(Object(parse(body)), await call(path(), body, signal)));
     },
     (error) => showReply(problem(error)),
   );
@@ -116,7 +131,7 @@ export function runner(kind, target, follower) {
   };
   const tellFollower = () => follower?.follow(parse(editor.value));
   const reset = () => {
-    [editor.value, setAside] = [examples[verb], "{}"];
+    [editor.value, setAside, displaced] = [examples[verb], "{}", {}];
     follower?.reset();
     tellFollower();
     update();
@@ -128,6 +143,41 @@ export function runner(kind, target, follower) {
     change(request);
     if (format(request) !== before) editor.value = format(request);
   };
+  const amend = (change) => {
+    rewrite(change);
+    update();
+  };
+  const toggle = (field, value, others) => (request) => {
+    const wasOn = request[field];
+    for (const name of ["jacobian", "hessian"]) delete request[name];
+    Object.assign(request, { ...displaced, ...request });
+    displaced = {};
+    if (wasOn) return delete request.per_sample;
+    for (const name of others.filter((name) => name in request)) {
+      displaced[name] = request[name];
+      delete request[name];
+    }
+    request[field] = value;
+  };
+  const matrixButtons = Object.entries(MATRICES).map(([label, [field, ...rest]]) => ({
+    field,
+    button: h("button", { onclick: () => amend(toggle(field, ...rest)) }, label),
+  }));
+  const imagePort = kind === "model" && imageInput(target);
+  const takeImage = latest(
+    async (signal, file) => {
+      const tensor = await imageTensor(file, imagePort);
+      signal.throwIfAborted();
+      amend((request) => {
+        request.inputs = { ...(isRecord(request.inputs) && request.inputs), [imagePort.name]: tensor };
+        request.encoding = "list";
+      });
+    },
+    (error) => showReply(problem(error)),
+  );
+  const onchange = ({ target }) => takeImage(target.files[0]).then(() => (target.value = ""));
+  const picker = h("input", { type: "file", accept: "image/*", hidden: true, onchange });
+  const imageButton = imagePort && [picker, h("button", { onclick: () => picker.click() }, "Picture…")];
   // Value refuses the fields of a gradient, so they wait until another verb is chosen.
   const moveGradientFields = (request) => {
     if (verb === "run") {
@@ -158,13 +208,15 @@ export function runner(kind, target, follower) {
     "Try it",
     toolbar(tabs("Verb", labels, verb, chooseVerb), route),
     editor,
-    toolbar(runButton, h("button", { onclick: reset }, "Reset"), progress),
+    toolbar(
+      runButton,
+      h("button", { onclick: reset }, "Reset"),
+      matrixButtons.map(({ button }) => button),
+      imageButton,
+      progress,
+    ),
     reply,
     note,
   );
-  const amend = (change) => {
-    rewrite(change);
-    update();
-  };
   return { cards: [request, code.element], amend };
 }

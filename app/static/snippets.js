@@ -23,9 +23,24 @@ export const GRADIENT_FIELDS = {
   output_grads: isCollection,
   wrt: Array.isArray,
   jacobian: isFlag,
+  hessian: (value) => typeof value === "string",
+  per_sample: isFlag,
   gradients_only: isFlag,
 };
-const TARGET_FIELDS = { op: { num_outputs: () => true }, model: { outputs: Array.isArray } };
+const TANGENT_FIELDS = {
+  tangents: (value) => isCollection(value) && Object.values(value).some((tangent) => tangent !== null),
+  stacked: isFlag,
+};
+const TARGET_FIELDS = {
+  op: { num_outputs: () => true },
+  model: { outputs: Array.isArray, stop_gradients: Array.isArray },
+};
+
+const METHOD_FIELDS = {
+  jvp: TANGENT_FIELDS,
+  gradient: { ...GRADIENT_FIELDS, ...TANGENT_FIELDS },
+  plan: { ...GRADIENT_FIELDS, ...TANGENT_FIELDS },
+};
 
 const CONSTANTS = new Map([
   [true, "True"],
@@ -95,8 +110,8 @@ const keyword = ([key, value]) =>
   /^[a-z]\w*$/i.test(key) && !RESERVED.includes(key) ? `${key}=${literal(value)}` : `**${literal({ [key]: value })}`;
 
 /** The arguments of the client's own method for this request, or null if that would send another request. */
-function methodArguments(kind, target, verb, { inputs, encoding, ...fields }) {
-  const taken = { ...TARGET_FIELDS[kind], ...(verb !== "run" && GRADIENT_FIELDS) };
+function methodArguments(kind, target, method, { inputs, encoding, ...fields }) {
+  const taken = { ...TARGET_FIELDS[kind], ...METHOD_FIELDS[method] };
   const isTaken = (field) => Object.hasOwn(taken, field);
   const attrs = (kind === "op" ? fields.attrs : null) ?? {};
   if (kind === "op") delete fields.attrs;
@@ -116,8 +131,9 @@ function methodArguments(kind, target, verb, { inputs, encoding, ...fields }) {
 export function python({ kind, target, verb, path, body }) {
   const request = parse(body);
   if (!isRecord(request)) return "# The request is not a JSON object.";
-  const values = methodArguments(kind, target, verb, request);
-  const method = values ? `${kind}(${inline(target.name)})${verb === "run" ? "" : `.${verb}`}` : "post";
+  const own = verb === "run" && request.tangents ? "jvp" : verb;
+  const values = methodArguments(kind, target, own, request);
+  const method = values ? `${kind}(${inline(target.name)})${own === "run" ? "" : `.${own}`}` : "post";
   const key = apiKey() ? ', api_key=os.environ["OPSERVE_API_KEY"]' : "";
   const lines = (values ?? [inline(`/${path}`), literal(request, () => null)]).map((value) => `        ${value},`);
   return [

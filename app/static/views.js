@@ -77,10 +77,8 @@ function wire(op, source) {
 
 function gradientCard(op) {
   if (op.gradient === null) {
-    return card(
-      "Gradient",
-      h("p", {}, op.is_gradient ? "This is a gradient op, and has none itself." : "It has none."),
-    );
+    const isDerived = op.inputs.some((input) => input.differentiable);
+    return card("Gradient", h("p", {}, isDerived ? "It is derived from the op's own definition." : "It has none."));
   }
   if (!op.gradient.length) return card("Gradient", h("p", {}, "Zeros: it emits no nodes."));
   const node = ({ op: name, inputs, outputs, attrs }) => {

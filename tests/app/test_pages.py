@@ -15,8 +15,10 @@ import numpy as np
 import onnx
 import orjson
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from app.envelope import SUFFIXES
 from ops.core.registry import all_ops
 from opserve import OpserveError
 from tests.serving import ROOT, serving
@@ -61,6 +63,10 @@ ODD_CALLS = [
     ("ops/Elu", '{"inputs": [-1], "attrs": {"lambda": 2, "it\'s $(x)": 1, "constructor": 1}}'),
     ("ops/Elu/gradient", '{"inputs": [-1], "attrs": {"jacobian": true}}'),
     ("ops/Elu/gradient", '{"inputs": {"X": [-1]}, "attrs": {"alpha": Infinity}, "output_grads": [{"data": [3]}]}'),
+    ("ops/Mul", '{"inputs": [[1, 2], 3], "tangents": {"B": [1, 2]}, "stacked": true}'),
+    ("ops/Mul", '{"inputs": [[1, 2], 3], "tangents": []}'),
+    ("ops/Mul/gradient", '{"inputs": [[1, 2], [3, 4]], "tangents": [[1, 0]], "hessian": "full", "per_sample": true}'),
+    ("models/dense/gradient", '{"inputs": [[[1, 2, 3]]], "stop_gradients": ["y"]}'),
     ("ops/Relu/plan", '{"inputs": [{"dtype": "float32", "shape": [4, 4]}]}'),
     ("models/dense", '{"inputs": [{"data": [[1, 2, 3]]}], "outputs": ["y"]}'),
     ("models/dense/gradient", '{"inputs": {"x": [[1, 2, 3]]}, "jacobian": true, "wrt": null}'),
@@ -104,7 +110,8 @@ def guarded(tmp_path_factory):
     plugin.write_text(PLUGIN)
     models = tmp_path_factory.mktemp("models")
     output_of(sys.executable, "examples/make_models.py", models)
-    (models / "arm.onnx").unlink()
+    for name in ("arm", "decay", "heat"):
+        (models / f"{name}.onnx").unlink()
     onnx.save(onnx.parser.parse_model(WIDE_MODEL), models / "wide.onnx")
 
     class Proxy(BaseHTTPRequestHandler):
@@ -154,6 +161,14 @@ def copied(page, language):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def signed_opacity(heat_map):
+    """Of each pixel: positive where it is orange, and negative where it is blue."""
+    read = "(c) => [c.width, Array.from(c.getContext('2d').getImageData(0, 0, c.width, c.height).data)]"
+    width, data = heat_map.evaluate(read)
+    red, _, blue, opacity = np.reshape(data, (-1, width, 4)).transpose(2, 0, 1)
+    return np.sign(red - blue) * opacity
+
+
 def output_of(*command):
     environment = os.environ | {"OPSERVE_API_KEY": KEY}
     return subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True, text=True).stdout
@@ -169,7 +184,7 @@ def outcome_of_program(program):
     if hasattr(result, "cost"):
         return [(np.dtype(dtype).name, list(shape), "None") for dtype, shape in result.outputs.values()]
     if hasattr(result, "gradients"):
-        result = (*result.outputs.values(), *result.gradients.values())
+        result = tuple(x for arrays in result.fields().values() for x in arrays.values())
     arrays = result if isinstance(result, tuple) else [result]
     return [(x.dtype.name, list(x.shape), elements_text(x.tolist(), x.dtype.name)) for x in arrays]
 
@@ -179,7 +194,7 @@ def elements_text(data, dtype):
 
 
 def outcome_of_reply(answer):
-    tensors = answer.get("outputs", []) + answer.get("gradients", [])
+    tensors = [x for field in SUFFIXES for x in answer.get(field, [])]
     return answer.get("code") or [(x["dtype"], x["shape"], elements_text(x.get("data"), x["dtype"])) for x in tensors]
 
 
@@ -204,7 +219,7 @@ class TestExplorer:
         page.get_by_label("To", exact=True).fill("2")
         page.get_by_label("alpha value").fill("0.5")
         expect(page.locator("figcaption")).to_have_text(
-            f"X = -1Y = {0.5 * math.expm1(-1):.5g}∂Y/∂X = {0.5 * math.exp(-1):.5g}"
+            f"X = -1Y = {0.5 * math.expm1(-1):.5g}∂Y/∂X = {0.5 * math.exp(-1):.5g}∂²Y/∂X² = {0.5 * math.exp(-1):.5g}"
         )
         expect(reply_of(page)).to_contain_text("[-0.316060")
         assert orjson.loads(page.get_by_label("Request").input_value())["attrs"] == {"alpha": 0.5}
@@ -232,9 +247,8 @@ class TestExplorer:
     def test_the_plot_is_true_and_legible_on_a_phone(self, page, server):
         page.set_viewport_size({"width": 360, "height": 740})
         page.goto(f"{server.url}/#ops/Log")
-        expect(page.locator("figure path")).to_have_count(2)
-        value, derivative = (path.get_attribute("d") for path in page.locator("figure path").all())
-        assert value.split()[0] == derivative.split()[0]
+        expect(page.locator("figcaption")).to_have_text("input = 1output = 0∂output/∂input = 1∂²output/∂input² = -1")
+        assert len({path.get_attribute("d").split()[0] for path in page.locator("figure path").all()}) == 1
         page.get_by_label("To", exact=True).fill("1000000.001")
         page.get_by_label("From", exact=True).fill("1000000")
         expect(page.locator("figure text").first).to_have_text("1e+6")
@@ -273,6 +287,40 @@ class TestExplorer:
         page.get_by_role("radio", name="Gradient").check()
         expect(reply_of(page).locator(".tensor pre")).to_have_text(["[0.5, 0.5]", "[1, -1]"])
 
+    def test_a_jacobian_and_a_hessian_are_heat_maps(self, page, server):
+        page.set_viewport_size({"width": 360, "height": 740})
+        page.goto(f"{server.url}/#ops/Mul")
+        page.get_by_label("Request").fill('{"inputs": [[2, -4, 0], [1]], "output_grads": [[1, 5, -10]]}')
+        page.get_by_role("button", name="Jacobian").click()
+        by_b = page.get_by_role("img", name="Heat map of ∂B, 3 by 1")
+        assert signed_opacity(by_b).tolist() == [[128], [-255], [0]]
+        by_b.press("ArrowDown")
+        expect(page.locator(".readout").last).to_have_text("[1, 0] = -4")
+        page.get_by_role("button", name="Hessian").click()
+        expect(page.get_by_role("button", pressed=True)).to_have_text("Hessian")
+        block = page.get_by_role("img", name="Heat map of ∂²B,A, 1 by 3")
+        assert signed_opacity(block).tolist() == [[26, 128, -255]]
+        block.hover()
+        expect(page.locator(".readout").last).to_have_text("[0, 1] = 5")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    def test_a_pictures_gradient_is_a_heat_map(self, page, guarded, tmp_path):
+        picture = np.zeros((20, 30), np.uint8)
+        picture[5, 22] = 255
+        Image.fromarray(picture).save(tmp_path / "dot.png")
+        (tmp_path / "text.png").write_text("no picture")
+        page.goto(f"{guarded}/#models/stripes")
+        enter_key(page)
+        expect(reply_of(page)).to_contain_text("∂image")
+        for file in ("text.png", "dot.png"):
+            with page.expect_file_chooser() as chooser:
+                page.get_by_role("button", name="Picture").click()
+            chooser.value.set_files(tmp_path / file)
+            expect(reply_of(page)).to_contain_text("text.png is not a picture" if file == "text.png" else "20, 30]")
+        heat = signed_opacity(page.get_by_role("img", name="Heat map of ∂image, 20 by 30"))
+        assert heat[5, 22] == 255
+        assert np.abs(heat).sum() == np.abs(heat[3:8, 20:25]).sum()
+
     def test_a_model_opens_on_a_request_that_runs(self, page, guarded):
         page.goto(f"{guarded}/#models/stripes")
         enter_key(page)
@@ -309,12 +357,12 @@ class TestExplorer:
 
     def test_each_kind_of_op_runs_and_is_plotted_if_it_can_be(self, page, server):
         curves = {
-            "Log": 2,
-            "Sum": 2,
-            "Where": 2,
-            "Gelu": 2,
+            "Log": 3,
+            "Sum": 3,
+            "Where": 3,
+            "Gelu": 3,
             "Less": 1,
-            "tanh_bp": 2,
+            "tanh_bp": 3,
             "And": 0,
             "Split": 0,
             "Constant": 0,
@@ -376,7 +424,7 @@ class TestExplorer:
         enter_key(page, "wrong")
         expect(page.get_by_role("dialog")).to_contain_text("That key is wrong.")
         enter_key(page)
-        expect(page.locator("figure path")).to_have_count(2)
+        expect(page.locator("figure path")).to_have_count(3)
         page.get_by_role("link", name="API reference").click()
         expect(page.locator("#operations-graphs-run_graph")).to_be_visible()
 
