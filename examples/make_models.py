@@ -1,4 +1,4 @@
-"""Write the two small models that saliency.py and inverse_design.py use: python make_models.py [FOLDER]"""
+"""Write the small models that the other examples use: python make_models.py [FOLDER]"""
 
 import sys
 from pathlib import Path
@@ -31,6 +31,41 @@ arm (double[3] angles) => (double[2] hand) {
 }
 """
 
+# The negative log-likelihood of counts whose mean is strength · exp(-time / lifetime) + background.
+DECAY = """
+<ir_version: 8, opset_import: ["" : 17]>
+decay (double[3] parameters, double[n] times, double[n] counts) => (double loss) {
+    strength, lifetime, background = Split(parameters)
+    lifetimes = Div(times, lifetime)
+    weakening = Exp(lifetimes)
+    signal = Div(strength, weakening)
+    mean = Add(signal, background)
+    log_mean = Log(mean)
+    fit = Mul(counts, log_mean)
+    surprise = Sub(mean, fit)
+    loss = ReduceSum<keepdims = 0>(surprise)
+}
+"""
+
+# A network that stands in for a simulation: the temperature in a cooling rod, at each point (x, t).
+HEAT = """
+<ir_version: 8, opset_import: ["" : 17]>
+heat (double[n, 2] points) => (double[n] temperature) {
+    sums = Gemm(points, hidden_weights, hidden_biases)
+    hidden = Tanh(sums)
+    temperature = MatMul(hidden, output_weights)
+}
+"""
+
+
+def fitted_heat_weights() -> dict[str, np.ndarray]:
+    """A random hidden layer, and the output layer that best fits the exact solution for x and t from 0 to 1."""
+    rng = np.random.default_rng(0)
+    weights, biases, points = rng.normal(0, 1.5, (2, 48)), rng.normal(0, 1.5, 48), rng.random((2000, 2))
+    exact = np.sin(np.pi * points[:, 0]) * np.exp(-0.1 * np.pi**2 * points[:, 1])
+    output = np.linalg.lstsq(np.tanh(points @ weights + biases), exact, rcond=1e-7)[0]
+    return {"hidden_weights": weights, "hidden_biases": biases, "output_weights": output}
+
 
 def write(path: Path, text: str, **weights: np.ndarray) -> None:
     model = parser.parse_model(text)
@@ -43,4 +78,6 @@ folder.mkdir(parents=True, exist_ok=True)
 sobel = np.outer([1, 2, 1], [-1, 0, 1]).astype(np.float32)
 write(folder / "stripes.onnx", STRIPES, filters=np.stack([sobel, sobel.T])[:, None])
 write(folder / "arm.onnx", ARM, axis=np.array(0, np.int64), lengths=np.array([[1.0, 0.8, 0.5]]))
+write(folder / "decay.onnx", DECAY)
+write(folder / "heat.onnx", HEAT, **fitted_heat_weights())
 print(f"Now run: opserve serve --models {folder}")

@@ -1,8 +1,11 @@
 import json
+import re
 import shutil
 import subprocess
 
+import mpmath
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -15,9 +18,14 @@ EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     assert python(EXAMPLES / "make_models.py", folder).stderr == ""
+    return folder
+
+
+@pytest.fixture(scope="module")
+def url(folder):
     with serving(models=folder, api_key="key") as server:
         yield server.url
 
@@ -55,3 +63,29 @@ def test_the_optimiser_brings_the_arm_to_the_point(url):
     finished = python(EXAMPLES / "inverse_design.py", "--url", url, "-0.4", "1.5", api_key="key")
     headings = np.cumsum(json.loads(finished.stdout.splitlines()[-1]))
     assert abs(np.exp(1j * headings) @ [1, 0.8, 0.5] - (-0.4 + 1.5j)) < 1e-4
+
+
+def test_newtons_method_finds_the_likeliest_decay_and_its_uncertainty(url):
+    finished = python(EXAMPLES / "newton.py", "--url", url, api_key="key")
+    best, deviations = np.array(re.findall(r"= (\S+) ± (\S+)", finished.stdout), float).T
+    counts = json.loads(re.search(r"COUNTS = np.array\((.*\])", (EXAMPLES / "newton.py").read_text())[1])
+
+    def loss(strength, lifetime, background):
+        means = [strength * mpmath.exp(-time / lifetime) + background for time in range(len(counts))]
+        return sum(mean - count * mpmath.log(mean) for mean, count in zip(means, counts, strict=True))
+
+    point, units = best.tolist(), np.eye(3, dtype=int)
+    gradient = np.array([mpmath.diff(loss, point, a.tolist()) for a in units], float)
+    hessian = np.array([[mpmath.diff(loss, point, (a + b).tolist()) for a in units] for b in units], float)
+    assert_allclose(np.linalg.solve(hessian, gradient), 0, atol=1e-3)
+    assert_allclose(deviations, np.sqrt(np.diag(np.linalg.inv(hessian))), 1e-3)
+
+
+def test_the_physics_residual_grows_where_the_surrogate_was_not_fitted(url, folder):
+    finished = python(EXAMPLES / "physics_residual.py", "--url", url, api_key="key")
+    times, printed = np.loadtxt(finished.stdout.splitlines(), skiprows=1).T
+    (across, along), biases, output = map(onnx.numpy_helper.to_array, onnx.load(folder / "heat.onnx").graph.initializer)
+    hidden = np.tanh(np.linspace(0, 1, 101)[:, None] * across + times[:, None, None] * along + biases)
+    residuals = ((1 - hidden**2) * (along + 0.2 * hidden * across**2)) @ output
+    assert_allclose(printed, np.sqrt(np.mean(residuals**2, axis=1)), 1e-3)
+    assert printed[times <= 1].max() < printed[-1] / 10
