@@ -30,6 +30,7 @@ class _Wrapped:
         self._target = target
         self._fixed = fixed
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         outputs = _answered(value_question(self._target, inputs, self._fixed | keywords, torch.is_tensor))
         return outputs[0] if len(outputs) == 1 else outputs

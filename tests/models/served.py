@@ -1,6 +1,5 @@
 """A function with two float inputs, an integer one, and outputs of both kinds, for the frameworks' tests."""
 
-import httpx
 import numpy as np
 
 from opserve import node
@@ -21,13 +20,3 @@ ROWS = np.array([1, 1, 0])
 def twin(library, x, w):
     """The float outputs, computed by the framework itself."""
     return library.exp(x @ w)[ROWS] ** 2, ((x * x) @ w).sum()
-
-
-class Counting(httpx.HTTPTransport):
-    def __init__(self):
-        super().__init__()
-        self.paths = []
-
-    def handle_request(self, request):
-        self.paths.append(request.url.path)
-        return super().handle_request(request)

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from opserve import Client, InvalidRequestError, OrderError
-from tests.models.served import NODES, OUTPUTS, ROWS, Counting, W, X, twin
+from opserve import InvalidRequestError, OrderError
+from tests.models.served import NODES, OUTPUTS, ROWS, W, X, twin
 
 pytestmark = pytest.mark.models
 MODES = ("jacfwd", "jacrev")
@@ -26,17 +26,6 @@ def wrap():
     from opserve.jax import wrap
 
     return wrap
-
-
-@pytest.fixture
-def transport():
-    return Counting()
-
-
-@pytest.fixture
-def client(server, transport):
-    with Client(server.url, transport=transport) as opened:
-        yield opened
 
 
 @pytest.fixture

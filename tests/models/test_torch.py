@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from opserve import ArgumentError, AsyncClient, Client, InvalidRequestError, OrderError
-from tests.models.served import NODES, OUTPUTS, ROWS, Counting, W, X, twin
+from tests.models.served import NODES, OUTPUTS, ROWS, W, X, twin
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")]
 MODES = ("jacfwd", "jacrev")
@@ -24,17 +24,6 @@ def wrap():
     from opserve.torch import wrap
 
     return wrap
-
-
-@pytest.fixture
-def transport():
-    return Counting()
-
-
-@pytest.fixture
-def client(server, transport):
-    with Client(server.url, transport=transport) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -131,6 +120,12 @@ def test_integrated_gradients_of_a_served_model(torch, wrap, server):
         found = IntegratedGradients(lambda x: dense(x=x)).attribute(x, target=1)
     torch.testing.assert_close(found, IntegratedGradients(lambda x: torch.tanh(x @ weights)).attribute(x, target=1))
     torch.testing.assert_close(found.sum(1).float(), torch.tanh(x @ weights)[:, 1])
+
+
+def test_a_compiled_function_may_call_it(torch, wrap, client):
+    exp, x = wrap(client.op("Exp")), torch.zeros(2, requires_grad=True)
+    torch.compile(lambda x: exp(x), backend="eager")(x).sum().backward()
+    assert x.grad.tolist() == [1, 1]
 
 
 def test_mistakes_are_named(torch, wrap, client, server):
