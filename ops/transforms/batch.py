@@ -44,6 +44,12 @@ class Batcher:
             made = self._in_chunks(stacks, wanted, count, chunk)
         return [made[x] if x in made else self._repeated(x, count, x in varying) for x in results]
 
+    def may_hold(self, count: int, size: int) -> bool:
+        """Whether a plan may keep so many bytes for all of `count` directions at once. If so, it is taken to."""
+        if fits := self._thrift == 1 and size <= 32 * CHUNK_BYTES:
+            self.largest_chunk = max(self.largest_chunk, count)
+        return fits
+
     def _repeated(self, value: int, count: int, empty: bool = False) -> int:
         spec = _stacked(self.trace.specs[value], count)
         return self.trace.filled(spec, 0) if empty else self.trace.expanded(value, spec.shape)

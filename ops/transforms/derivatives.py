@@ -52,7 +52,7 @@ def derivatives(batcher: Batcher, wanted: Wanted, asked: Asked) -> dict[Field, N
             fields["gradient_tangents"] = rounded(gradients, moved)
     if wanted.hessian == "full":
         names = [a if len(wrt) == 1 else f"{a},{b}" for a, _ in asked.wrt for b, _ in asked.wrt]
-        fields["hessians"] = list(zip(names, matrices.hessians(wrt, found), strict=True))
+        fields["hessians"] = list(zip(names, matrices.hessians(wrt, [y for y, _ in seeds], found), strict=True))
     elif wanted.hessian:
         parts = {x: matrices.diagonal(x, [y for y, _ in seeds], found, strides) for x in dict.fromkeys(wrt)}
         if wanted.hessian == "trace":

@@ -1,6 +1,7 @@
 """Jacobians and Hessians: a derivative along one direction, batched over a basis."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -15,7 +16,7 @@ from ops.graph.graph import Origin
 from ops.transforms.batch import CHUNK_BYTES, Batcher
 from ops.transforms.forward import pushed
 from ops.transforms.reverse import adjoints, pulled, summed_to
-from ops.transforms.rules import Rules
+from ops.transforms.rules import Link, Rules
 from opserve.dtypes import MAX_RANK, DType, widened
 
 _FOLDED_WORK = 500_000_000
@@ -115,50 +116,73 @@ class Matrices:
             output, lambda dy: [*map(adjoints(rules, [(output, dy)], wrt).get, wrt)], [shapes[x] for x in wrt]
         )
 
-    def hessians(self, wrt: Sequence[int], found: Mapping[int, int]) -> list[int]:
+    def hessians(self, wrt: Sequence[int], outputs: Sequence[int], found: Mapping[int, int]) -> list[int]:
         """The block of every pair, row by row, given the `adjoints`. This is forward mode over reverse mode."""
         rules, specs = self._rules.hoisting(), self._trace.specs
         if len(wrt) ** 2 > MAX_OUTPUTS:
-            detail = (
-                f"A full Hessian has a block for each pair of wrt, and {len(wrt):,} give more than {MAX_OUTPUTS:,}."
-            )
+            detail = f"A full Hessian has a block for each pair of wrt, and they may be at most {MAX_OUTPUTS:,}."
             raise OpError("arity", detail, ("wrt",))
+        if len(wrt) == 1 and not self._lead and (whole := self._from_bends(wrt[0], outputs, found)) is not None:
+            return [whole]
 
         def row(a: int) -> list[int]:
             def along(da: int) -> list[int | None]:
                 moved = pushed(rules, {a: da}, [found[b] for b in wrt if b in found])
                 return [moved.get(found[b]) if b in found else None for b in wrt]
 
-            dtypes = [specs[a].dtype if specs[a].dtype == specs[b].dtype else _common(specs[a], specs[b]) for b in wrt]
-            return self._sweep(a, along, [self._spec("Hessian", t, a, b) for t, b in zip(dtypes, wrt, strict=True)])
+            return self._sweep(a, along, [self._spec("Hessian", _common(specs[a], specs[b]), a, b) for b in wrt])
 
         return [block for a in wrt for block in row(a)]
 
-    def diagonal(self, x: int, outputs: Sequence[int], found: Mapping[int, int], strides: Mapping[int, int]) -> int:
-        """The Hessian's diagonal, widened. `found` holds the `adjoints`, and `strides` places any samples.
+    def _bends(self, path: Sequence[Link], x: int, found: Mapping[int, int]) -> list[tuple[int, int]]:
+        """Each input of a step that is not linear, with what the step passes back to it from a gradient held fixed.
 
-        The curvature along a direction is the sum of each step's own, weighted by the gradient that arrives at it.
-        That gradient is the same for every direction, so a direction costs one tangent forward and nothing backward.
+        The curvature along u and v is the sum over these pairs of the first's tangent along u times the second's along
+        v. So a direction costs one tangent forward, and nothing backward.
         """
-        trace = self._trace
-        bends: list[tuple[int, int]] = []
-        for link in self._rules.path([x], outputs):
+        trace, pairs = self._trace, []
+        for link in path:
             arriving = [trace.stopped(found[y]) if y in found else None for y in link.step.outputs]
             if any(gradient is not None for gradient in arriving):
-                bends += [(link.varying[k], part) for k, part in pulled(self._rules, link, arriving).items()]
+                for k, part in pulled(self._rules, link, arriving).items():
+                    pairs.append((link.varying[k], summed_to(trace, part, trace.specs[link.varying[k]])))
+        moving = {x, *(y for step, _ in self._rules.path([x], [part for _, part in pairs]) for y in step.outputs)}
+        return [(value, part) for value, part in pairs if part in moving and trace.specs[value].size]
+
+    def _moved(self, x: int, dx: int, bends: Sequence[tuple[int, int]]) -> Mapping[int, int]:
+        return pushed(self._rules.hoisting(), {x: dx}, [value for pair in bends for value in pair])
+
+    def _from_bends(self, x: int, outputs: Sequence[int], found: Mapping[int, int]) -> int | None:
+        """The whole Hessian, if there are so few directions that pairing them costs less than carrying them back."""
+        trace, path, count = self._trace, self._rules.path([x], outputs), self._size(x)
+        spec, dtype = self._spec("Hessian", trace.specs[x].dtype, x, x), widened(trace.specs[x].dtype)
+        bends = self._bends(path, x, found)
+        values = [value for pair in bends for value in pair]
+        held = count * sum(trace.specs[value].size for value in values)
+        if not 0 < held < sum(step.call.flops for step, _ in path) or not self._batcher.may_hold(count, held * 8):
+            return None
+        shapes = [Spec(dtype, (count, trace.specs[value].size)) for value in values]
+        rows = self._sweep(x, lambda dx: [*map(self._moved(x, dx, bends).get, values)], shapes)
+        terms = [trace.apply("Gemm", u, v, transB=True) for u, v in zip(rows[::2], rows[1::2], strict=True)]
+        return trace.reshaped(trace.cast(self._total(terms), spec.dtype), spec.shape)
+
+    def diagonal(self, x: int, outputs: Sequence[int], found: Mapping[int, int], strides: Mapping[int, int]) -> int:
+        """The Hessian's diagonal, widened. `found` holds the `adjoints`, and `strides` places any samples."""
+        trace, bends = self._trace, self._bends(self._rules.path([x], outputs), x, found)
+        dtype = widened(trace.specs[x].dtype)
 
         def along(dx: int) -> list[int | None]:
-            moved = pushed(self._rules.hoisting(), {x: dx}, [value for pair in bends for value in pair])
-            total = None
+            moved, terms = self._moved(x, dx, bends), []
             for value, part in bends:
-                spec = trace.specs[value]
-                if value in moved and part in moved and (stride := strides.get(value) if self._lead else spec.size):
-                    term = self._dot(moved[value], summed_to(trace, moved[part], spec), stride)
-                    term = trace.cast(term, trace.specs[dx].dtype)
-                    total = term if total is None else trace.apply("Add", total, term)
-            return [total]
+                stride = strides.get(value) if self._lead else trace.specs[value].size
+                if stride and value in moved and part in moved:
+                    terms.append(trace.cast(self._dot(moved[value], moved[part], stride), dtype))
+            return [self._total(terms) if terms else None]
 
-        return self._sweep(x, along, [self._spec("Hessian", widened(trace.specs[x].dtype), x)])[0]
+        return self._sweep(x, along, [self._spec("Hessian", dtype, x)])[0]
+
+    def _total(self, terms: Sequence[int]) -> int:
+        return functools.reduce(functools.partial(self._trace.apply, "Add"), terms)
 
     def trace_of(self, diagonal: int) -> int:
         trace, spec = self._trace, self._trace.specs[diagonal]
@@ -183,4 +207,4 @@ class Matrices:
 
 
 def _common(a: Spec, b: Spec) -> DType:
-    return np.result_type(widened(a.dtype), widened(b.dtype))
+    return a.dtype if a.dtype == b.dtype else np.result_type(widened(a.dtype), widened(b.dtype))

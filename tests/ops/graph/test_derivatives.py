@@ -287,3 +287,10 @@ def test_planning_is_held_to_the_memory_limit():
         function.gradient(given, hessian="full")
     with pytest.raises(OpError, match="a block for each pair of wrt"):
         function.gradient(given, wrt=names * 2, hessian="full")
+
+
+def test_a_hessian_of_few_inputs_carries_no_tangent_backward():
+    sizes = {"samples": 1, "features": 6, "width": 200, "outputs": 200}
+    assert priced(sizes, hessian="full").cost.flops < (2 + 1.5 * 6) * 2 * 200 * 200
+    given = inputs(**sizes)
+    close(Function(NETWORK).gradient(given, wrt=["x"], hessian="full").hessians["x"], hessian(given, "x", "x"))
