@@ -5,7 +5,7 @@ import pytest
 
 from ops.formula.compiling import compiling
 from ops.inprocess import gradient, run
-from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, NAMES, cast
+from opserve.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, NAMES, cast
 from tests.ops.unary_references import CURVES
 
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(FLOAT16)
@@ -68,3 +68,21 @@ def test_every_unary_value_and_gradient_is_the_float64_one_or_its_neighbour(dtyp
             (actual,), (expected,) = actual.values(), expected.values()
             distance = abs(places(actual) - places(cast(expected, dtype))) * judged
             assert distance.max() <= 1, (name, attrs, every[distance.argmax()])
+
+
+@pytest.mark.parametrize("when", ["never", "at once"])
+@pytest.mark.parametrize("source", [FLOAT16, BFLOAT16, FLOAT32, FLOAT64], ids=str)
+@np.errstate(over="ignore")
+def test_a_float_outside_an_integers_range_gives_its_nearest_end(source, when):
+    sizes = np.array(
+        [0.9, 1, 127.5, 128, 255.5, 256, 32768, 65504, 2**31 - 1, 2**31, 2**32, 2**63, 2**64, 1e30, np.inf], float
+    )
+    x = cast(np.array([*sizes, *np.negative(sizes), np.nan]), source)
+    for target in INTEGERS:
+        low, high = np.iinfo(target).min, np.iinfo(target).max
+        expected = [
+            0 if v != v else low if v <= low else high if v >= high else int(v) for v in x.astype(float).tolist()
+        ]
+        with compiling(when):
+            assert run("Cast", x, to=target)[0].tolist() == expected
+            assert run("CastLike", x, np.zeros(1, target))[0].tolist() == expected

@@ -1,0 +1,96 @@
+"""What a formula may be written with, and what becomes of a function that cannot be traced."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from ops import GO, I, Node
+from ops.core.call import Call
+from ops.core.declare import unlisted_pointwise
+from ops.core.errors import OpError
+from ops.core.registry import all_ops
+from ops.core.sample import Draw
+from ops.formula import formula
+from ops.formula.chain import extent_of
+from ops.formula.compiling import compiling
+from ops.graph.graph import graph_of_op
+from ops.inprocess import Function
+from ops.testing.sampling import example_of, retyped
+from opserve.dtypes import FLOATS
+
+A, B = Draw(0).floats((2, 70), 0.1, 0.9)
+UNARY = """absolute arccos arcsin arcsinh arctan arctanh cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p
+log2 negative positive reciprocal rint sign sin sinh sqrt square tan tanh trunc"""
+BINARY = "add arctan2 copysign divide fmod hypot logaddexp maximum minimum multiply power remainder subtract"
+
+
+def in_place(a, b):
+    total = a * 2
+    total += b
+    total /= 1 + a
+    return total
+
+
+FORMULAS = {
+    **{name: lambda a, b, f=vars(np)[name]: f(a) * b for name in UNARY.split()},
+    **{name: lambda a, b, f=vars(np)[name]: f(a, b) for name in BINARY.split()},
+    "where": lambda a, b: np.where((a > b) & ~np.isnan(a) | np.isinf(b), a**3, np.ones_like(a) - 2**b),
+    "clip": lambda a, b: np.clip(a, 0.3, b) + b.clip(max=0.5),
+    "mask": lambda a, b: (a > 0.5) * b + np.logical_not(a > b).astype(a.dtype),
+    "in place": in_place,
+}
+
+
+def function_of(kernel, signature="F(A, B) -> Y", **options):
+    op = unlisted_pointwise(signature, kernel, **options)
+    return Function(graph_of_op(op, [True] * len(op.inputs), {}))
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_gives_numpys_value_and_the_slopes_of_differences(name):
+    plain = FORMULAS[name]
+    function = function_of(lambda a, b: plain(a, b))
+    result = function.gradient([A, B])
+    np.testing.assert_allclose(result.outputs["Y"], plain(A, B), 1e-14)
+    for name, (da, db) in {"A": (1e-6, 0), "B": (0, 1e-6)}.items():
+        slope = (plain(A + da, B + db) - plain(A - da, B - db)) / 2e-6
+        np.testing.assert_allclose(result.gradients[name], slope, 1e-6, 1e-8)
+    single = [A.astype(np.float32), B.astype(np.float32)]
+    with compiling("at once"):
+        np.testing.assert_allclose(function.run(single)["Y"], plain(*single), 1e-6, 1e-7)
+
+
+def test_every_elementwise_op_of_the_library_can_be_traced_for_floats():
+    for op in (op for op in all_ops() if op.elementwise and op.inputs[0].dtypes & FLOATS):
+        for dtype in FLOATS:
+            sample = retyped(op, example_of(op), dtype)
+            if all(x is None or x.dtype.kind != "i" for x in sample.inputs):
+                assert not extent_of(Call(op, sample.inputs, op.read_attrs(sample.attrs)).formula).is_opaque, op
+
+
+def test_a_function_that_cannot_be_traced_is_an_op_without_a_gradient():
+    function = function_of(lambda x: special.gammaln(x) + 1, "F(X) -> Y")
+    np.testing.assert_allclose(function.run([A.astype(np.float16)])["Y"], special.gammaln(A) + 1, 2e-3)
+    with pytest.raises(OpError) as raised:
+        function.gradient([A])
+    assert raised.value.code == "no_gradient"
+
+
+def test_a_slope_gives_it_one_order_and_the_next_is_refused():
+    function = function_of(formula(slope=lambda x: special.digamma(x))(lambda x: special.gammaln(x)), "F(X) -> Y")
+    np.testing.assert_allclose(function.gradient([A], {0: B}).gradients["X"], B * special.digamma(A))
+    np.testing.assert_allclose(function.jvp([A], {0: B}).tangents["Y"], B * special.digamma(A))
+    with pytest.raises(OpError, match="calls psi"):
+        function.gradient([A], hessian="diagonal")
+
+
+def test_zero_wins_in_a_gradient_kernel_that_fills_out():
+    def root(x, *, out):
+        np.sqrt(x, out=out)
+
+    def slope(x, dy, *, out):
+        out[...] = dy / (2 * np.sqrt(x))
+
+    function = function_of(root, "F(X) -> Y", gradient=Node(unlisted_pointwise("G(X, dY) -> dX", slope), I(0), GO(0)))
+    gradients = function.gradient([np.array([0.0, -1, 4])], {0: np.array([0.0, 0, 1])}).gradients
+    assert gradients["X"].tolist() == [0, 0, 0.25]
