@@ -67,7 +67,10 @@ class OpDescription(OpSummary):
     elementwise: bool
     gradient: Annotated[
         list[GradientNode] | None,
-        Field(description="The backward nodes of the example: none for a step function, null if it has no gradient."),
+        Field(
+            description="The backward nodes of the example: none for a step function, and null if the op declares "
+            "none. Each input's `differentiable` says whether it has a gradient."
+        ),
     ]
     example: Annotated[dict[str, Any], Field(description="A request that runs as it stands.")]
     gradient_example: Annotated[dict[str, Any] | None, Field(description="The same for `/gradient`, if it has one.")]

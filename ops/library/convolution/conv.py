@@ -5,26 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Expression,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Tensor,
-    Term,
-    composite,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, composite, op, require
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Symbol, Term
 from ops.core.spec import require_shape
 from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution

@@ -6,28 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    O,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Term,
-    composite,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, Stack, folding
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import adjoint, alike, times_slopes
 from ops.library.convolution import pooling

@@ -6,23 +6,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
+from ops.core.gradient import GO, Forward, Gradients, I, Node, Term
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along

@@ -5,24 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Node, Term, reshaped
 from ops.core.spec import checked_axis, require_shape, spec_of
 from ops.library.adjoints import adjoint, alike
 from ops.library.indexing.gathering import gather

@@ -7,25 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Expression,
-    Forward,
-    Gradients,
-    I,
-    Node,
-    O,
-    Sample,
-    Shape,
-    Spec,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, along
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, O, Term, reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike, filled
 from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others

@@ -4,26 +4,9 @@ import math
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    I,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Tensor,
-    Term,
-    composite,
-    op,
-    require,
-)
+from ops import Array, Draw, Sample, Shape, Spec, Tensor, composite, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Node, Symbol, Term, reshaped
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of

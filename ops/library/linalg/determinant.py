@@ -7,26 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    I,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Tensor,
-    Term,
-    checkpoint,
-    op,
-    require,
-)
+from ops import Array, Draw, Sample, Shape, Spec, Tensor, checkpoint, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, along, broadcast_lanes
 from ops.core.call import WORK_PER_CALL
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Node, Term, reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import filled, times_slopes
 from ops.library.reduction.products import reduce_prod, reduce_prod_gradient

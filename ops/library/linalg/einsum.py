@@ -7,24 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Expression,
-    Forward,
-    Gradients,
-    I,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Tensor,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Batching, Lane, Site, Stack
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike, filled
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels

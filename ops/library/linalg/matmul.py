@@ -4,25 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    DType,
-    Expression,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
 from ops.library.linalg.stacking import Matrices, product_lanes, stacked_product

@@ -6,23 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    I,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Term,
-    checkpoint,
-    op,
-    require,
-)
+from ops import Array, Draw, Sample, Shape, Spec, checkpoint, op, require
 from ops.core.batching import folding
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, I, Node, Symbol, Term, reshaped
 from ops.core.spec import require_shape
 from ops.library.reduction.widening import within_range
 from ops.library.zero_wins import Multiply, with_chain_products

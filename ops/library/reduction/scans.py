@@ -8,25 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    DType,
-    Forward,
-    Gradients,
-    I,
-    Node,
-    O,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, DType, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along
+from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term
 from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.signature import SUMMABLE
 from ops.library.reduction.stretching import pieces

@@ -4,29 +4,10 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    DType,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    O,
-    Sample,
-    Shape,
-    Spec,
-    Symbol,
-    Term,
-    composite,
-    op,
-    require,
-)
+from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, along
 from ops.core.declare import Kernel
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import alike, filled, times_slopes

@@ -5,24 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Forward,
-    Gradients,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Tensor,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Site, Stack, along
-from ops.core.gradient import reshaped
+from ops.core.gradient import GO, Forward, Gradients, Node, Term, reshaped
 from ops.core.spec import checked_axes
 from ops.library.adjoints import alike, filled
 from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single

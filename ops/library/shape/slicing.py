@@ -4,26 +4,10 @@ import itertools
 
 import numpy as np
 
-from ops import (
-    GO,
-    Array,
-    Draw,
-    Expression,
-    Forward,
-    Gradients,
-    I,
-    Ints,
-    Node,
-    Sample,
-    Shape,
-    Spec,
-    Tensor,
-    Term,
-    op,
-    require,
-)
+from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.call import MAX_OUTPUTS
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
 from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size
