@@ -1,5 +1,6 @@
 """Tangents, stacks, Jacobians and Hessians of graphs, against central differences and closed forms."""
 
+import dataclasses
 import tracemalloc
 
 import numpy as np
@@ -294,3 +295,25 @@ def test_a_hessian_of_few_inputs_carries_no_tangent_backward():
     assert priced(sizes, hessian="full").cost.flops < (2 + 1.5 * 6) * 2 * 200 * 200
     given = inputs(**sizes)
     close(Function(NETWORK).gradient(given, wrt=["x"], hessian="full").hessians["x"], hessian(given, "x", "x"))
+
+
+def test_an_opaque_elementwise_op_has_tangents_but_no_second_derivative():
+    def opaque(signature, kernel, **options):
+        return dataclasses.replace(unlisted(signature, kernel, **options), elementwise=True, is_formula=True)
+
+    back = opaque("Back(X, dY) -> dX", lambda x, dy, *, out: np.copyto(out, dy * np.cos(x)))
+    op = opaque("Wave(X) -> Y", lambda x, *, out: np.sin(x, out=out), gradient=Node(back, I(0), GO(0)))
+    function, x, stack = Function(graph_of_op(op, [True], {})), normal(3, dtype=float), normal(2, 3, dtype=float)
+    close(function.jvp([x], {0: stack}, stacked=True).tangents["Y"], stack * np.cos(x))
+    close(function.jvp([x], {0: x}).tangents["Y"], x * np.cos(x))
+    for asked in ({"hessian": "full"}, {"hessian": "diagonal"}, {"tangents": {0: x}}):
+        with pytest.raises(OpError, match="Back has no gradient"):
+            function.gradient([x], **asked)
+
+
+@pytest.mark.parametrize("outputs", [2, 4], ids=["reverse", "forward"])
+def test_an_infinite_slope_stays_in_its_own_column(outputs):
+    function = Function(graph("x w", [("Sqrt", "x", "s"), ("MatMul", "s w", "y")], "y"))
+    given = [np.array([0.0, 1.0, 4.0]), np.eye(3, outputs)]
+    expected = np.diag([np.inf, 0.5, 0.25, 0])[:outputs, :3]
+    assert function.gradient(given, wrt=["x"], jacobian=True).gradients["x"].tolist() == expected.tolist()
