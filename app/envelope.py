@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from typing_extensions import TypedDict
 
 from ops.core.errors import OpError, quoted, suggestion
+from ops.core.seeds import MAX_SEED
 from ops.graph import wanted
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
@@ -21,7 +22,7 @@ SUFFIXES: dict[wanted.Field, str] = {
     "hessians": "_hessian",
 }
 """What tells a reply's fields apart where all tensors share one list of names, as under /v2 and in a .npz file."""
-PARAMETER_FIELDS = ("stacked", "jacobian", "hessian", "per_sample", "stop_gradients")
+PARAMETER_FIELDS = ("stacked", "jacobian", "hessian", "per_sample", "stop_gradients", "seed")
 """The fields that /v2 takes as parameters."""
 
 
@@ -55,6 +56,7 @@ class Common(TypedDict, total=False):
     encoding: Literal["list", "base64"] | None
     tangents: Any
     stacked: bool | None
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED), BeforeValidator(_whole)] | None
 
 
 class OpCall(Common, total=False):
@@ -136,4 +138,4 @@ def where_it_belongs(name: str) -> str:
         return " stop_gradients is a field of graphs and models. For one op, choose the inputs with wrt."
     if name in Differentiation.__annotations__:
         return f" {name} is a field at the top of a request to /gradient or /plan."
-    return f" {name} is a field at the top of a request." if name in ("tangents", "stacked") else ""
+    return f" {name} is a field at the top of a request." if name in ("tangents", "stacked", "seed") else ""

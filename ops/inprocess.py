@@ -7,6 +7,7 @@ import numpy as np
 
 from ops.core.errors import OpError
 from ops.core.registry import find
+from ops.core.seeds import Seed
 from ops.core.spec import Tensor
 from ops.graph.graph import Graph, graph_of_op
 from ops.graph.plan import Plan, get_plan
@@ -29,11 +30,12 @@ class Result(NamedTuple):
 
 
 class Function:
-    """A graph, or one op with its attributes, ready to be called again and again."""
+    """A graph, or one op with its attributes, ready to be called again and again. `seed` fixes its draws."""
 
-    def __init__(self, graph: Graph, budget: Budget | None = None) -> None:
+    def __init__(self, graph: Graph, budget: Budget | None = None, seed: int | None = None) -> None:
         self.graph = graph
         self._budget = budget or Budget()
+        self._seed = None if seed is None else Seed(seed)
 
     def _named(self, inputs: Sequence[Any] | Mapping[str, Any]) -> Mapping[str, Any]:
         # Asking whether a list is a Mapping would take a tenth of a small call.
@@ -49,7 +51,7 @@ class Function:
     def _checked_plan(
         self, wanted: Wanted, inputs: Mapping[str, Array], seeds: Mapping[Key, Array], tangents: Mapping[Key, Array]
     ) -> Plan:
-        plan = get_plan(self.graph, wanted, inputs, seeds, self._budget, tangents)
+        plan = get_plan(self.graph, wanted, inputs, seeds, self._budget, tangents, self._seed)
         self._budget.check(plan.memory, plan.work)
         return plan
 
@@ -57,7 +59,7 @@ class Function:
         """The outputs, which may be views of the inputs. `overwrite` gives up the inputs, which must not overlap."""
         named = self._named(inputs)
         plan = self._checked_plan(_VALUE, named, {}, {})
-        return dict(zip(plan.outputs, plan.run([*named.values()], overwrite)))  # noqa: B905
+        return dict(zip(plan.outputs, plan.run([*named.values()], overwrite, self._seed)))  # noqa: B905
 
     def gradient(
         self,
@@ -96,11 +98,13 @@ class Function:
     ) -> Result:
         named, seeds, tangents = self._named(inputs), output_grads or {}, tangents or {}
         plan = self._checked_plan(wanted, named, seeds, tangents)
-        results, names = iter(plan.run([*named.values(), *seeds.values(), *tangents.values()])), plan.names
+        feeds = [*named.values(), *seeds.values(), *tangents.values()]
+        results, names = iter(plan.run(feeds, seed=self._seed)), plan.names
         return Result._make([dict(zip(names[field], results)) if field in names else {} for field in _FIELDS])  # noqa: B905
 
     def plan(self, inputs: Sequence[Tensor | None] | Mapping[str, Tensor], differentiate: bool = False) -> Plan:
-        return get_plan(self.graph, Wanted(differentiate=differentiate), self._named(inputs), {}, self._budget)
+        wanted = Wanted(differentiate=differentiate)
+        return get_plan(self.graph, wanted, self._named(inputs), {}, self._budget, seed=self._seed)
 
 
 def bind(

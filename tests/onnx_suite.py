@@ -1,6 +1,7 @@
 """The cases of ONNX's node suite whose tensors all have our dtypes."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -22,6 +23,7 @@ def node_cases():
             value.type.tensor_type.elem_type in BY_ONNX_NUMBER
             for value in (*case.model.graph.input, *case.model.graph.output)
         )
+        and not draws(case)
     ]
 
 
@@ -29,8 +31,14 @@ def tensors_of(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
 
 
-def is_random_dropout(node, arrays):
-    return node.op_type == "Dropout" and len(arrays) == 3 and bool(arrays[2]) and arrays[1] != 0
+def draws(case):
+    """Whether the stored result is a draw, which no other generator repeats."""
+    inputs = tensors_of(case.data_sets[0][0])
+    return any(
+        re.match("Random|Bernoulli|Multinomial", node.op_type)
+        or (node.op_type == "Dropout" and len(inputs) == 3 and inputs[2] and inputs[1] != 0)
+        for node in case.model.graph.node
+    )
 
 
 def assert_matches(results, expected, case):

@@ -16,8 +16,8 @@ class Backend(Protocol):
 
     def describe(self, target: str) -> Description: ...
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
-        """A graph's nodes are in the message."""
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Results, int | None]:
+        """The results, and the seed if anything was drawn. A graph's nodes are in the message."""
 
 
 def is_graph_file(target: str) -> bool:

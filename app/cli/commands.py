@@ -46,6 +46,7 @@ Stacked = Annotated[bool, Option("--stacked", help="Each --tangent, or else each
 Stops = Annotated[
     list[str] | None, Option("--stop-gradient", metavar="NAME", help="A value that no derivative passes. Repeatable.")
 ]
+DrawSeed = Annotated[int | None, Option("--seed", metavar="N", help="Fix the draws of random ops.")]
 Save = Annotated[Path | None, Option("--save", "-o", metavar="FILE", help="Write a .npz, .npy or .json file.")]
 
 # Without this, -1.5 would be taken for an option.
@@ -144,6 +145,7 @@ def run(
     tangent: Tangents = None,
     stacked: Stacked = False,
     stop_gradient: Stops = None,
+    seed: DrawSeed = None,
     num_outputs: NumOutputs = None,
     select: Select = None,
     save: Save = None,
@@ -164,7 +166,7 @@ def run(
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
-        call = Call("run", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient)
+        call = Call("run", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient, seed)
         compute(backend, call, save, as_json)
 
 
@@ -190,6 +192,7 @@ def gradient(
     tangent: Tangents = None,
     stacked: Stacked = False,
     stop_gradient: Stops = None,
+    seed: DrawSeed = None,
     num_outputs: NumOutputs = None,
     select: Select = None,
     save: Save = None,
@@ -210,7 +213,7 @@ def gradient(
     from app.cli.computing import Call, compute
 
     with backend_of(url, plugin, expose_internals) as backend:
-        call = Call("gradient", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient)
+        call = Call("gradient", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient, seed)
         call = call._replace(output_grads=grad, wrt=wrt, jacobian=jacobian, hessian=hessian, per_sample=per_sample)
         compute(backend, call, save, as_json)
 

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     tangents: list[str] | None
     stacked: bool
     stop_gradients: list[str] | None
+    seed: int | None
     output_grads: list[str] | None = None
     wrt: list[str] | None = None
     jacobian: bool = False
@@ -36,11 +37,11 @@ def compute(backend: Backend, call: Call, save: Path | None, as_json: bool) -> N
         check_destination(save)
     message = _message(backend, call)
     with working(call.target):
-        results = backend.answer(call.target, call.verb, message)
+        results, seed = backend.answer(call.target, call.verb, message)
     if save is not None:
-        save_results(save, results)
+        save_results(save, results, seed)
     if as_json or save is None:
-        print_results(results, as_json)
+        print_results(results, seed, as_json)
 
 
 def _message(backend: Backend, call: Call) -> dict[str, Any]:
@@ -75,8 +76,8 @@ def _message(backend: Backend, call: Call) -> dict[str, Any]:
         # In a request several bare numbers may be meant as one list. Here they cannot be.
         "inputs": named or [{"data": x} if type(x) in (int, float, bool) else x for x in positional],
     }
-    count = {} if call.num_outputs is None else {"num_outputs": call.num_outputs}
-    return message | count | {field: value for field, value in typed.items() if value}
+    numbers = {field: x for field, x in (("num_outputs", call.num_outputs), ("seed", call.seed)) if x is not None}
+    return message | numbers | {field: value for field, value in typed.items() if value}
 
 
 def _directions(arguments: list[str] | None, option: str) -> list[Any] | dict[str, Any]:

@@ -79,7 +79,7 @@ class Local:
             raise CommandError("A graph's file is its own description. Give an op or an .onnx file.", MISUSED)
         return describe_model(self._model(target)) if is_model_file(target) else describe_op(find(target))
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Results, int | None]:
         if is_graph_file(target):
             job = graph_job(verb, message, _NO_LIMIT)
         elif is_model_file(target):
@@ -92,4 +92,4 @@ class Local:
         except OpError as error:
             job.locate(error)
             raise
-        return {field: dict(named) for field, named in plan.by_field(results).items()}
+        return {field: dict(named) for field, named in plan.by_field(results).items()}, job.drawn(plan).get("seed")

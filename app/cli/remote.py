@@ -28,11 +28,12 @@ class Remote:
     def describe(self, target: str) -> Description:
         return (self._client.model(target) if self._is_model(target) else self._client.op(target)).describe()
 
-    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> Results:
+    def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Results, int | None]:
         path = "/v1/graph"
         if not is_graph_file(target):
             path = f"/v1/{'models' if self._is_model(target) else 'ops'}/{quote(target, safe='', errors='replace')}"
-        return self._client.post(path if verb == "run" else f"{path}/{verb}", message).fields()
+        result = self._client.post(path if verb == "run" else f"{path}/{verb}", message)
+        return result.fields(), result.seed
 
 
 @contextmanager

@@ -28,15 +28,15 @@ def named_tensor(name: str, array: Array) -> dict[str, Any]:
     return {"name": name, **describe_tensor(array)}
 
 
-def _reply(results: Results) -> Chunks:
+def _reply(results: Results, seed: int | None) -> Chunks:
     """What the service would answer in JSON numbers."""
     reply = {part: [named_tensor(*item) for item in arrays.items()] for part, arrays in results.items()}
-    return [*pack_json(reply, as_lists=True), b"\n"]
+    return [*pack_json(reply if seed is None else {**reply, "seed": seed}, as_lists=True), b"\n"]
 
 
-def print_results(results: Results, as_json: bool) -> None:
+def print_results(results: Results, seed: int | None, as_json: bool) -> None:
     if as_json:
-        sys.stdout.buffer.writelines(_reply(results))
+        sys.stdout.buffer.writelines(_reply(results, seed))
         sys.stdout.flush()
         return
     width = shutil.get_terminal_size().columns
@@ -44,6 +44,8 @@ def print_results(results: Results, as_json: bool) -> None:
         for name, array in arrays.items():
             print(f"{_LABELS[field]}{printable(name)}: {NAMES[array.dtype]} {list(array.shape)}")
             print(np.array2string(array.astype(widened(array.dtype), copy=False), width, separator=", "))
+    if seed is not None:
+        print(f"seed: {seed}")
 
 
 def check_destination(path: Path) -> None:
@@ -54,10 +56,10 @@ def check_destination(path: Path) -> None:
         raise CommandError(f"Cannot write {path}: there is no folder {path.parent}.", MISUSED)
 
 
-def save_results(path: Path, results: Results) -> None:
+def save_results(path: Path, results: Results, seed: int | None) -> None:
     if path.suffix.lower() == ".json":
         with path.open("wb") as file:
-            file.writelines(_reply(results))
+            file.writelines(_reply(results, seed))
     elif path.suffix.lower() == ".npy":
         # The last field is the highest derivative that was asked for.
         if len(wanted := [*results.values()][-1]) != 1:

@@ -10,6 +10,7 @@ from app.envelope import MAX_NAMES, validated
 from ops.core.errors import LimitError, OpError, Place, quoted, suggestion
 from ops.core.registry import find
 from ops.core.schema import Op, named_ports
+from ops.core.seeds import Seed
 from ops.core.spec import Spec
 from ops.graph.graph import Graph, NamedNode, Origin, build_graph, graph_of_op
 from ops.graph.plan import Plan, get_plan, plan_key
@@ -46,6 +47,7 @@ class Job:
     """Whether the inputs came as a list."""
     undecoded: dict[int, Place]
     """The inputs whose long base64 is decoded only once it is needed, so that a refusal does not wait for it."""
+    seed: Seed
 
     repeatable: bool = True
     """False if the reply holds something that no other request will ask for."""
@@ -58,7 +60,7 @@ class Job:
 
     def plan(self, budget: Budget) -> Plan:
         try:
-            return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget, self.tangents)
+            return get_plan(self.graph, self.wanted, self.inputs, self.seeds, budget, self.tangents, self.seed)
         except OpError as error:
             if error.code != "data_needed" or not self.undecoded:
                 raise
@@ -76,7 +78,11 @@ class Job:
         feeds = self.feeds()
         for index, loc in self.undecoded.items():
             feeds[index] = read_tensor(self.sent[index], loc)
-        return plan.run(feeds, overwrite=True)
+        return plan.run(feeds, overwrite=True, seed=self.seed)
+
+    def drawn(self, plan: Plan) -> dict[str, int]:
+        """What the reply says of the seed: nothing, unless something is drawn."""
+        return {"seed": self.seed.number} if plan.drew or (plan.draws and self.verb != "plan") else {}
 
     def locate(self, error: OpError) -> None:
         """Make the error point at an input the way that the caller wrote it: by position or by name."""
@@ -169,7 +175,8 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
                     directions[key] = read(tensor, (field, key))
                     sent.append(tensor)
     wanted, positional = _wanted(verb, fields, bool(seeds)), type(given) is list
-    return Job(verb, graph, wanted, inputs, seeds, tangents, sent, fields.get("encoding"), positional, undecoded)
+    encoding, seed = fields.get("encoding"), Seed(fields.get("seed"))
+    return Job(verb, graph, wanted, inputs, seeds, tangents, sent, encoding, positional, undecoded, seed)
 
 
 def _wanted(verb: Verb, fields: Any, has_seeds: bool) -> Wanted:

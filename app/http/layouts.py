@@ -84,6 +84,8 @@ class Layouts:
         return None
 
     def learn(self, key: tuple[object, ...], body: Body, job: Job, plan: Plan, write: Write, reply_bytes: int) -> None:
+        if plan.draws:  # Each reply has a seed of its own.
+            return
         if not job.repeatable or job.verb == "plan" or len(job.sent) * len(body) > MAX_SEARCHED_BYTES:
             return
         shelf = self._shelves.get(key) or _Shelf()

@@ -58,7 +58,7 @@ def schemas() -> dict[str, Schema]:
                 "model_name": TEXT,
                 "model_version": TEXT,
                 "id": TEXT,
-                "parameters": reply({"model_revision": TEXT}, optional=["model_revision"]),
+                "parameters": reply({"model_revision": TEXT, "seed": COUNT}, optional=["model_revision", "seed"]),
                 "outputs": array(ref("InferenceOutput")),
             },
             optional=["id", "parameters"],

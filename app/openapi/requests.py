@@ -30,6 +30,7 @@ _FIELD_DOCS = {
     "hessian": "Give the second derivatives of the scalar whose gradient is taken: all, their diagonal, or its sum.",
     "per_sample": "With `jacobian` or `hessian`: axis 0 holds independent samples, and each gets its own.",
     "stop_gradients": "The names of values through which no derivative passes.",
+    "seed": "Fixes the draw of every random op. Without it each request draws afresh.",
 }
 _ATTRIBUTE_TYPES: dict[str, Schema] = {
     "float": {"type": "number"},

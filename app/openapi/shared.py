@@ -81,6 +81,7 @@ _RESULT_DOCS = {
 _IDENTITY = {
     "model_version": described(TEXT, "Of a model: the version that answered."),
     "model_revision": described(TEXT, "Of a model: a digest of the files that answered."),
+    "seed": described(COUNT, "If anything was drawn: the `seed` that repeats the draw."),
 }
 _OPTIONAL = ("tangents", "gradient_tangents", "hessians", *_IDENTITY)
 

@@ -58,7 +58,7 @@ def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str,
         # Counts past int64 can only come from absurd shapes, and neither format holds them.
         answer["cost"] = {name: min(count, 2**63 - 1) for name, count in plan.cost._asdict().items()}
         answer |= {"memory": min(plan.memory, 2**63 - 1), "work": min(plan.work, 2**63 - 1)}
-    return answer
+    return answer | job.drawn(plan)
 
 
 class _Writer(NamedTuple):

@@ -38,7 +38,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Wire(Term):
-    role: Literal["I", "O", "GO"]
+    role: Literal["I", "O", "GO", "KEY"]
     index: int
 
     def __str__(self) -> str:
@@ -74,6 +74,10 @@ def O(index: int) -> Wire:
 def GO(index: int) -> Wire:
     """The gradient that arrives at an output: zeros if none does."""
     return Wire("GO", index)
+
+
+KEY = Wire("KEY", 0)
+"""In a composite: what `ops.core.seeds.generator` draws from. Each call in each request has its own."""
 
 
 class Node(Term):

@@ -12,6 +12,7 @@ import numpy as np
 from ops.core.call import input_ports
 from ops.core.errors import OpError
 from ops.core.schema import Cost, named_ports
+from ops.core.seeds import Seed
 from ops.core.spec import Spec
 from ops.graph.graph import Graph
 from ops.graph.lowering import lowered
@@ -63,6 +64,10 @@ class Plan:
     work: int
     chunk: int = 0
     """The most directions that it takes in one pass."""
+    draws: bool = False
+    """Whether the program takes the key of a seed, after the feeds."""
+    drew: bool = False
+    """Whether a shape came from a draw. The plan then holds that key, and serves one request."""
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -78,7 +83,7 @@ class Plan:
         return {field: list(zip(names, remaining, strict=False)) for field, names in self.names.items()}
 
     @np.errstate(all="ignore")
-    def run(self, given: Sequence[Given], overwrite: bool = False) -> list[Array]:
+    def run(self, given: Sequence[Given], overwrite: bool = False, seed: Seed | None = None) -> list[Array]:
         """The results, which may share memory with the inputs, the plan and each other."""
         arrays: Sequence[Any] = given
         for x in given:
@@ -87,7 +92,7 @@ class Plan:
                     x if isinstance(x, np.ndarray) else x.typed(t) for x, t in zip(arrays, self.feeds, strict=True)
                 ]
                 break
-        return self.program.run(arrays, overwrite)
+        return self.program.run([*arrays, (seed or Seed()).key()] if self.draws else arrays, overwrite)
 
 
 plans: BoundedCache[Plan] = BoundedCache(CACHE_BYTES)
@@ -120,12 +125,13 @@ def get_plan(
     seeds: Mapping[Key, Given],
     budget: Budget,
     tangents: Mapping[Key, Given] = NO_TANGENTS,
+    seed: Seed | None = None,
 ) -> Plan:
     """The plan from the cache, or a new one. It takes fewer directions at a time if that meets the memory limit."""
     key = plan_key(graph, wanted, inputs, seeds, tangents)
     plan, thrift = plans.get(key), 1
     while plan is None or (plan.chunk > 1 and plan.memory > budget.max_memory):
-        trace = Trace(graph, budget)
+        trace = Trace(graph, budget, seed)
         plan = make_plan(graph, trace, wanted, inputs, seeds, tangents=tangents, thrift=thrift)
         if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
             break
@@ -216,8 +222,10 @@ def make_plan(
         fields |= derivatives(batcher, wanted, asked)
     feeds = [*(graph.inputs[name] for name in inputs), *(value for _, value in (*asked.seeds, *asked.tangents))]
     results = [value for named in fields.values() for _, value in named]
-    cost = _cost(without_marks(trace.steps_behind(results, graph.weights), results)[0], trace, graph.weights)
-    program = lowered(graph, trace, feeds, results, optimisations)
+    steps = without_marks(trace.steps_behind(results, graph.weights), results)[0]
+    cost, drew = _cost(steps, trace, graph.weights), trace.key in trace.known
+    keys = [] if trace.key is None or drew or not any(trace.key in step.inputs for step in steps) else [trace.key]
+    program = lowered(graph, trace, [*feeds, *keys], results, optimisations)
     return Plan(
         program,
         tuple(trace.specs[value].dtype for value in feeds),
@@ -227,6 +235,8 @@ def make_plan(
         trace.memory + program.memory,
         trace.work + program.work,
         batcher.largest_chunk,
+        bool(keys),
+        drew,
     )
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from ops.core.call import Call, input_ports
 from ops.core.errors import OpError, quoted
-from ops.core.gradient import Wire
+from ops.core.gradient import KEY, Wire
 from ops.core.registry import find
 from ops.core.schema import Op
+from ops.core.seeds import Seed
 from ops.core.spec import Shape, Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
 from ops.graph.marks import MARK, STOP
@@ -51,7 +52,7 @@ class Step(NamedTuple):
 class Trace:
     """Every value's Spec and the step that makes it. The backward pass is appended to the same trace."""
 
-    def __init__(self, graph: Graph, budget: Budget) -> None:
+    def __init__(self, graph: Graph, budget: Budget, seed: Seed | None = None) -> None:
         self.budget = budget
         self.steps: list[Step] = []
         self.specs: dict[int, Spec] = dict(graph.weight_specs)
@@ -79,6 +80,10 @@ class Trace:
         self._born: dict[int, int] = {}
         self._keyed: set[int] = set()
         self._size = graph.size
+        self.key: int | None = None
+        """The input that random ops draw from, once one does."""
+        self._seed = seed or Seed()
+        self._draws = 0
 
     @property
     def own_bytes(self) -> int:
@@ -95,6 +100,14 @@ class Trace:
             self._keyed.add(value)
         if isinstance(given, np.ndarray | Spec):
             self.settle(value, given.dtype)
+
+    def _next_key(self) -> int:
+        """Each call that draws has a key of its own, so no two are merged."""
+        if self.key is None:
+            self.key = self.fresh()
+            self.feed(self.key, "seed", self._seed.key())
+        self._draws += 1
+        return self.apply("Add", self.key, self.constant(np.array([0, 0, self._draws - 1], np.uint64)))
 
     def placeholder(self, spec: Spec, chained: bool) -> int:
         """A value that no step makes. It stands for one of a stack."""
@@ -253,6 +266,8 @@ class Trace:
 
         @functools.cache
         def wired(wire: Wire) -> int | None:
+            if wire == KEY and op.composite:
+                return self._next_key()
             if wire.role != "I" or not 0 <= wire.index < len(inputs):
                 raise recipe.fault(f"The call has no {wire}.", origin)
             if (value := inputs[wire.index]) is None:

@@ -33,7 +33,9 @@ def folded(graph: Graph, keep_nodes: bool) -> Graph:
     constant: set[int | None] = {None, *graph.weights}
     for op, inputs, outputs, attrs, origin in graph.nodes:
         if constant.issuperset(inputs):
-            constant.update(trace.add(op, inputs, attrs, origin, len(outputs), outputs))
+            made = trace.add(op, inputs, attrs, origin, len(outputs), outputs)
+            if trace.key is None or not trace.steps_between([trace.key], made):
+                constant.update(made)
     needed: set[int | None] = set(graph.names.values())
     nodes = []
     for node in reversed(graph.nodes):

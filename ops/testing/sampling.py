@@ -9,6 +9,7 @@ import numpy as np
 from ops.core.registry import find
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op, Port, named_ports
+from ops.core.seeds import PICKED
 from ops.core.spec import Shape
 from ops.graph.graph import graph_of_op
 from ops.graph.plan import make_plan
@@ -23,7 +24,8 @@ LARGE_SHAPE = (1024, 1024)
 
 
 def function_of(op: Op, sample: Sample) -> Function:
-    return Function(graph_of_op(op, [x is not None for x in sample.inputs], sample.attrs, sample.output_count))
+    graph = graph_of_op(op, [x is not None for x in sample.inputs], sample.attrs, sample.output_count)
+    return Function(graph, seed=PICKED[0])  # Every call draws the same, and a node's own seed holds.
 
 
 def example_of(op: Op) -> Sample:

@@ -36,6 +36,8 @@ class Call:
         if inspect.iscoroutine(reply):
             reply.close()
             raise ArgumentError("A framework cannot await a call. Wrap a target of Client, not of AsyncClient.")
+        if (seed := getattr(reply, "seed", None)) is not None:  # Its derivatives are those of this draw.
+            self._target = self._target.seeded(seed)
         return reply
 
     def _by_input(self, arrays: Group) -> Any:

@@ -14,10 +14,14 @@ _COPIED_BYTES = 16_384
 
 
 class OutputArrays(dict[str, Array]):
-    """The outputs by name. Those of a model also say which version and revision of it answered."""
+    """The outputs by name. Those of a model also say which version and revision of it answered.
+
+    If anything was drawn at random, `seed` repeats the draw.
+    """
 
     model_version: str | None = None
     model_revision: str | None = None
+    seed: int | None = None
 
 
 class _Pair(NamedTuple):
@@ -34,6 +38,10 @@ class Result(_Pair):
     tangents: dict[str, Array]
     gradient_tangents: dict[str, Array]
     hessians: dict[str, Array]
+
+    @property
+    def seed(self) -> int | None:
+        return self.outputs.seed
 
     def fields(self) -> dict[str, dict[str, Array]]:
         """The outputs, and each other field that holds anything."""
@@ -81,6 +89,7 @@ class _Answer(msgspec.Struct):
     hessians: list[_Tensor] = []
     model_version: str | None = None
     model_revision: str | None = None
+    seed: int | None = None
 
 
 class _Planned(msgspec.Struct):
@@ -114,6 +123,7 @@ def read_outputs(body: memoryview) -> OutputArrays:
 def _outputs(answer: _Answer, body: memoryview) -> OutputArrays:
     outputs = OutputArrays(_arrays(answer.outputs, body))
     outputs.model_version, outputs.model_revision = answer.model_version, answer.model_revision
+    outputs.seed = answer.seed
     return outputs
 
 

@@ -3,8 +3,9 @@
 The type parameters are what each verb returns: a value from `Client`, and a coroutine from `AsyncClient`.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 from opserve.client.errors import ArgumentError
 from opserve.client.replies import read_document, read_outputs, read_plan, read_result, read_values
@@ -40,6 +41,12 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
 
     def __repr__(self) -> str:
         return f"<opserve target {self._path}>"
+
+    def seeded(self, seed: int) -> Self:
+        """The same target, with this `seed` in every request."""
+        target = copy.copy(self)
+        target._fields = {**self._fields, "seed": seed}
+        return target
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Values:
         """The output as an array, or a tuple of them if there are several."""
@@ -118,9 +125,11 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         return {**self._fields, **question, **self._arguments(given, keywords)}
 
     def _arguments(self, inputs: Any, keywords: dict[str, Any]) -> Message:
-        """Keywords are inputs by name, but for `outputs`, which chooses the outputs, and `stop_gradients`."""
+        """Keywords are inputs by name, but for `outputs`, which chooses the outputs, `stop_gradients` and `seed`."""
         names = {field: keywords.pop(field, None) for field in ("outputs", "stop_gradients")}
         chosen = {field: listed(value) for field, value in names.items() if value is not None}
+        if (seed := keywords.pop("seed", None)) is not None:
+            chosen["seed"] = seed
         for name in keywords:
             if name in _VERBS_TAKING:
                 raise ArgumentError(

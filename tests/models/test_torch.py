@@ -135,3 +135,12 @@ def test_mistakes_are_named(torch, wrap, client, server):
         wrap(AsyncClient(server.url).op("Exp"))(torch.ones(1))
     with pytest.raises(ValueError, match="results of one shape"):
         torch.func.vmap(wrap(client.op("NonZero")))(torch.tensor([[1, 1], [0, 1]]))
+
+
+def test_backward_sees_the_draw_of_forward(server, torch, wrap):
+    with Client(server.url) as client:
+        dropout = wrap(client.op("Dropout"))
+        x = torch.ones(64, dtype=torch.float64, requires_grad=True)
+        y = dropout(x, 0.5, True)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+        assert not torch.equal(dropout(x, 0.5, True), y)

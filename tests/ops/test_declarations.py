@@ -8,7 +8,7 @@ import pytest
 from ops.core.registry import all_ops
 from ops.core.sample import Draw
 from ops.testing.checks import CHECKS
-from opserve.dtypes import BY_NAME
+from opserve.dtypes import BY_NAME, BY_ONNX_NUMBER
 
 SEED = int(os.environ.get("CHECK_SEED", "0"))
 ONNX_TYPES = {
@@ -44,4 +44,7 @@ def test_schema_covers_onnx(op):
         assert attribute.required == schema.attributes[name].required
         if schema.attributes[name].default_value.name:
             default = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
-            assert attribute.default == (default.decode() if isinstance(default, bytes) else pytest.approx(default))
+            if attribute.kind == "dtype":
+                assert attribute.default == BY_ONNX_NUMBER[default]
+            else:
+                assert attribute.default == (default.decode() if isinstance(default, bytes) else pytest.approx(default))

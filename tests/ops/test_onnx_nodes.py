@@ -4,10 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from ops import OpError
 from ops.core.registry import find_exact
 from ops.inprocess import run
-from tests.onnx_suite import assert_matches, is_random_dropout, node_cases, tensors_of
+from tests.onnx_suite import assert_matches, node_cases, tensors_of
 
 
 def is_ours(case):
@@ -34,10 +33,6 @@ def test_case(case):
     for inputs, expected in case.data_sets:
         named = dict(zip([value.name for value in case.model.graph.input], tensors_of(inputs), strict=True))
         arrays = [named[name] if name else None for name in node.input]
-        if is_random_dropout(node, arrays):
-            with pytest.raises(OpError, match="training"):
-                run(node.op_type, *arrays, output_count=len(node.output), **attrs)
-            continue
         results = run(node.op_type, *arrays, output_count=len(node.output), **attrs)
         named_results = [np.asarray(result) for name, result in zip(node.output, results, strict=True) if name]
         assert_matches(named_results, tensors_of(expected), case)

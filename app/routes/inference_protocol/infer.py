@@ -113,7 +113,10 @@ class _Writer(NamedTuple):
             spec = plan.results[index]
             data = {"parameters": {"binary_data_size": spec.nbytes}} if binary else {"data": Gap(spec.nbytes)}
             outputs.append({"name": name, "datatype": PROTOCOL_NAMES[spec.dtype], "shape": spec.shape, **data})
-        form = json_form({**self.head, "outputs": outputs}, as_lists=True)
+        head = self.head
+        if drawn := job.drawn(plan):
+            head = head | {"parameters": head.get("parameters", {}) | drawn}
+        form = json_form({**head, "outputs": outputs}, as_lists=True)
         listed = [index for _, index, binary in chosen if not binary]
         appended = [index for _, index, binary in chosen if binary]
         headers = [(b"content-type", b"application/octet-stream" if appended else b"application/json")]

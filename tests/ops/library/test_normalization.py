@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ops import OpError
 from ops.inprocess import gradient, run
 
 INF, NAN = np.inf, np.nan
@@ -143,9 +142,3 @@ def test_zero_vectors_normalize_to_zero():
     result = gradient("LpNormalization", np.zeros((1, 3)))
     assert not result.outputs["output"].any()
     assert not result.gradients["input"].any()
-
-
-@pytest.mark.parametrize("ratio", [None, 0.25])
-def test_random_dropout_is_refused(ratio):
-    with pytest.raises(OpError, match="training"):
-        run("Dropout", [1.0], ratio, True)
