@@ -25,8 +25,9 @@ CORES = range(1, min(len(CPUS), 2) + 1)
 
 
 def _in_process() -> Iterator[Result]:
-    figures, work = chain.chain(), f"5 ops on {chain.ELEMENTS:,}, value and gradient"
+    figures, work = chain.chain(), f"16 activations on {chain.ELEMENTS:,}, value and gradient"
     yield Result("Elementwise chain", work, 1, "ms", 1e3 * figures.ours, "PyTorch", 1e3 * figures.theirs)
+    yield Result("Elementwise chain", work, 1, "ms", 1e3 * figures.ours, "jitted JAX", 1e3 * figures.jitted)
     yield Result(
         "Elementwise chain", "its peak memory", 1, "× in + out", figures.our_memory, "PyTorch", figures.their_memory
     )

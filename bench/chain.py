@@ -1,4 +1,4 @@
-"""A chain of five elementwise ops beside PyTorch, and one large op on two cores."""
+"""A chain of 16 mixed activations beside PyTorch and jitted JAX, and one large op on two cores."""
 
 import multiprocessing
 from collections.abc import Callable
@@ -9,13 +9,28 @@ import numpy as np
 import torch
 
 from bench import memory
-from bench.inprocess import best_times, threads
+from bench.inprocess import best_times, jax_on_one_thread, threads
 from ops.graph.graph import NamedNode, Origin, build_graph
 from ops.inprocess import Function, bind
 from opserve.dtypes import Array
 
 ELEMENTS = 1 << 22
-OPS = ("Sinh", "Cos", "Relu", "Log1p", "Tanh")
+# Each op, with its name in torch.nn.functional and in jax.nn.
+ACTIVATIONS = {
+    "Gelu": ("gelu", "gelu"),
+    "Tanh": ("tanh", "tanh"),
+    "Elu": ("elu", "elu"),
+    "Swish": ("silu", "silu"),
+    "Selu": ("selu", "selu"),
+    "Mish": ("mish", "mish"),
+    "LeakyRelu": ("leaky_relu", "leaky_relu"),
+    "Softsign": ("softsign", "soft_sign"),
+    "Softplus": ("softplus", "softplus"),
+    "HardSwish": ("hardswish", "hard_swish"),
+    "Sigmoid": ("sigmoid", "sigmoid"),
+    "Relu": ("relu", "relu"),
+}
+OPS = [*ACTIVATIONS, *ACTIVATIONS][:16]
 Job = Callable[[Array, Array], list[Array]]
 
 
@@ -24,6 +39,7 @@ class ChainFigures(NamedTuple):
 
     ours: float
     theirs: float
+    jitted: float
     our_memory: float
     """The peak, inputs included, as a multiple of inputs plus outputs."""
     their_memory: float
@@ -31,17 +47,33 @@ class ChainFigures(NamedTuple):
 
 def _ours() -> Job:
     function = Function(build_graph(["x"], [NamedNode(op, ["x"], ["x"], {}, Origin()) for op in OPS], ["x"]))
-    return lambda x, seed: [part["x"] for part in function.gradient([x], {"x": seed})]
+    return lambda x, seed: [part["x"] for part in function.gradient([x], {"x": seed})[:2]]
 
 
 def _theirs() -> Job:
     def job(x: Array, seed: Array) -> list[Array]:
         y = leaf = torch.from_numpy(x).requires_grad_()
         for op in OPS:
-            y = getattr(torch, op.lower())(y)
+            y = getattr(torch.nn.functional, ACTIVATIONS[op][0])(y)
         return [y.detach().numpy(), torch.autograd.grad(y, leaf, torch.from_numpy(seed))[0].numpy()]
 
     return job
+
+
+def _jitted(inputs: list[Array]) -> Callable[[], list[Array]]:
+    jax = jax_on_one_thread()
+
+    def forward(x: Array) -> Array:
+        for op in OPS:
+            x = jax.nn.gelu(x, approximate=False) if op == "Gelu" else getattr(jax.nn, ACTIVATIONS[op][1])(x)
+        return x
+
+    def job(x: Array, seed: Array) -> list[Array]:
+        y, pull = jax.vjp(forward, x)
+        return [y, *pull(seed)]
+
+    compiled, arrays = jax.jit(job), [jax.numpy.asarray(x) for x in inputs]
+    return lambda: jax.block_until_ready(compiled(*arrays))
 
 
 def _inputs(size: int = ELEMENTS) -> list[Array]:
@@ -68,11 +100,11 @@ def _peak(make: Callable[[], Job]) -> float:
 def chain(seconds: float = 1.5) -> ChainFigures:
     ours, theirs, inputs = _ours(), _theirs(), _inputs()
     with threads(1):
-        # Cos amplifies the rounding of Sinh, and beside Relu's kink that can switch a gradient on or off.
-        for actual, expected in zip(ours(*inputs), theirs(*inputs), strict=True):
-            if np.mean(~np.isclose(actual, expected, 1e-3, 1e-4)) > 1e-5:
-                raise AssertionError("The chain differs from PyTorch's.")
-        times = best_times([lambda: ours(*inputs), lambda: theirs(*inputs)], seconds)
+        calls = [lambda: ours(*inputs), lambda: theirs(*inputs), _jitted(inputs)]
+        for actual, *expected in zip(*(call() for call in calls), strict=True):
+            if not all(np.allclose(actual, other, 1e-3, 1e-6) for other in expected):
+                raise AssertionError("The chain differs from a peer's.")
+        times = best_times(calls, seconds)
     return ChainFigures(*times, _peak(_ours), _peak(_theirs))
 
 

@@ -19,7 +19,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from bench import servers
-from bench.inprocess import best_times, threads
+from bench.inprocess import best_times, jax_on_one_thread, threads
 from bench.results import Result
 from ops.inprocess import Function
 from ops.onnx.loading import load_model
@@ -126,18 +126,8 @@ def _modes(case: Case, func: Any, arrays: Any, layers: Layers) -> list[Callable[
     }[case.kind]
 
 
-@functools.cache
-def _jax() -> Any:
-    """Its threads keep the one core that they start on."""
-    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    import jax
-
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    return jax
-
-
 def _peers(case: Case, x: Array, v: Array) -> dict[str, list[Call]]:
-    jax, layers = _jax(), _layers(case)
+    jax, layers = jax_on_one_thread(), _layers(case)
 
     def jitted(mode: Callable[[Any, Any], Any]) -> Call:
         compiled, inputs = jax.jit(mode), (jax.numpy.asarray(x), jax.numpy.asarray(v))

@@ -13,10 +13,17 @@ from bench.twins import all_twins
 from ops.core.registry import all_ops, find
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op, named_ports
-from ops.testing.sampling import example_of, function_of, large_of
-from opserve.dtypes import FLOATS, Array
+from ops.testing.sampling import LARGE_SHAPE, example_of, function_of, large_of
+from opserve.dtypes import BFLOAT16, FLOATS, Array
 
 SECONDS = {"small": 0.004, "large": 0.05}
+# Large calls beside each op's own, which take other paths.
+OTHER_CALLS: dict[str, dict[str, Callable[[Draw], Sample]]] = {
+    "Cast": {
+        f"to {name}": lambda draw, name=name: Sample(draw.floats(LARGE_SHAPE).astype(np.float32), to=name)
+        for name in ("float16", "bfloat16")
+    },
+}
 Pair = tuple[Callable[[], list[Array]], Callable[[], list[torch.Tensor]]]
 
 
@@ -39,6 +46,12 @@ class Row(NamedTuple):
         return self.theirs / self.ours
 
 
+def _tensor(x: Array) -> torch.Tensor:
+    if x.dtype == BFLOAT16:
+        return torch.from_numpy(x.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(x.copy())
+
+
 def _pairs(op: Op, sample: Sample, twin: Callable[..., Any]) -> dict[str, Pair]:
     """Our call and PyTorch's, for each verb that the sample has. Views are copied out, as a reply needs them."""
     function, inputs = function_of(op, sample), sample.inputs
@@ -50,7 +63,7 @@ def _pairs(op: Op, sample: Sample, twin: Callable[..., Any]) -> dict[str, Pair]:
     outputs = function.run(inputs)
     draw = Draw(1)
     seeds = {k: draw.floats(y.shape).astype(y.dtype) for k, y in enumerate(outputs.values()) if y.dtype in FLOATS}
-    their_seeds = {k: torch.from_numpy(seed.copy()) for k, seed in seeds.items()}
+    their_seeds = {k: _tensor(seed) for k, seed in seeds.items()}
 
     def our_results(arrays: Sequence[Array]) -> list[Array]:
         return [np.asarray(x, order="C") for x in arrays] if op.view else list(arrays)
@@ -90,7 +103,7 @@ def _pairs(op: Op, sample: Sample, twin: Callable[..., Any]) -> dict[str, Pair]:
 def _check(ours: Sequence[Array], theirs: Sequence[torch.Tensor]) -> None:
     """A few elements may differ: the two round differently at kinks and near poles."""
     for index, (actual, tensor) in enumerate(zip(ours, theirs, strict=True)):
-        expected = tensor.detach().numpy()
+        expected = tensor.detach().double().numpy()
         if actual.shape != expected.shape:
             raise ValueError(f"result {index} has the shape {actual.shape} here and {expected.shape} in PyTorch")
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
@@ -103,9 +116,11 @@ def _check(ours: Sequence[Array], theirs: Sequence[torch.Tensor]) -> None:
 
 def _rows(op: Op, twin: Callable[..., Any]) -> list[Row]:
     rows = []
-    for size, sample in (("small", example_of(op)), ("large", large_of(op, Draw(0)))):
+    calls = [(op.name, "small", example_of(op)), (op.name, "large", large_of(op, Draw(0)))]
+    calls += [(f"{op.name} {how}", "large", call(Draw(0))) for how, call in OTHER_CALLS.get(op.name, {}).items()]
+    for name, size, sample in calls:
         for verb, (ours, theirs) in _pairs(op, sample, twin).items() if sample else ():
-            row = Row(op.name, op.elementwise, size, verb)
+            row = Row(name, op.elementwise, size, verb)
             try:
                 _check(ours(), theirs())
             except Exception as error:

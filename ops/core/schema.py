@@ -112,7 +112,8 @@ class Op:
 
     @property
     def is_gradient(self) -> bool:
-        return "Gradient" in self.name or self.name.endswith("_bp")
+        """A plug-in may say so by the name alone, as the guide to them allows. The library declares `gradient_of`."""
+        return self.gradient_of is not None or "Gradient" in self.name or self.name.endswith("_bp")
 
     @property
     def batching(self) -> Batching:

@@ -14,7 +14,7 @@ from opserve.dtypes import Array
 Group = list[Step]
 
 # Compiling takes time in proportion to the steps, and a loop can follow only so many arrays at speed.
-MOST_STEPS = 1200
+MOST_STEPS = 4000
 MOST_SOURCES = 48
 
 

@@ -13,7 +13,7 @@ from opserve import Client, InvalidRequestError, ServerError, node
 from tests.command import opserve, python
 from tests.serving import ROOT, serving, wait_until
 
-SNAKE = ROOT / "examples" / "snake.py"
+SNAKE = ROOT / "tests" / "app" / "filling_snake.py"
 X = np.array([-1.5, 0.25, 2])
 
 MOODY = '''
@@ -55,12 +55,20 @@ def test_a_plug_in_is_a_full_op(served):
     assert_allclose(client.graph([node("Snake", "x", "h"), node("Neg", "h", "y")])(x=X), -snake(X, 1))
     with pytest.raises(InvalidRequestError, match="Snake needs alpha to be a number"):
         client.op("Snake")(X, alpha="much")
-    assert [op["name"] for op in client.ops(family="snake")] == ["Snake", "SnakeGradient"]
+    assert [op["name"] for op in client.ops(family="filling_snake")] == ["Snake", "SnakeGradient"]
     with httpx.Client(base_url=server.url, headers={"Authorization": "Bearer key"}, timeout=60) as http:
         assert "/v1/ops/Snake/gradient" in http.get("/openapi.json").json()["paths"]
         tensor = {"name": "X", "datatype": "FP64", "shape": [3], "data": X.tolist()}
         reply = http.post("/v2/models/Snake/infer", json={"inputs": [tensor], "parameters": {"alpha": 3}})
         assert_allclose(reply.json()["outputs"][0]["data"], snake(X, 3))
+
+
+def test_a_formula_is_a_whole_plug_in():
+    with serving("--plugin", ROOT / "examples" / "snake.py") as server, Client(server.url) as client:
+        result = client.op("Snake").gradient(X, alpha=2, hessian="diagonal")
+    assert_allclose(result.outputs["Y"], snake(X, 2))
+    assert_allclose(result.gradients["X"], 1 + np.sin(4 * X))
+    assert_allclose(result.hessians["X"], 4 * np.cos(4 * X))
 
 
 def test_it_is_in_every_worker(served):

@@ -32,8 +32,8 @@ def in_place(a, b):
 
 
 FORMULAS = {
-    **{name: lambda a, b, f=vars(np)[name]: f(a) * b for name in UNARY.split()},
-    **{name: lambda a, b, f=vars(np)[name]: f(a, b) for name in BINARY.split()},
+    **{name: lambda a, b, name=name: getattr(np, name)(a) * b for name in UNARY.split()},
+    **{name: getattr(np, name) for name in BINARY.split()},
     "where": lambda a, b: np.where((a > b) & ~np.isnan(a) | np.isinf(b), a**3, np.ones_like(a) - 2**b),
     "clip": lambda a, b: np.clip(a, 0.3, b) + b.clip(max=0.5),
     "mask": lambda a, b: (a > 0.5) * b + np.logical_not(a > b).astype(a.dtype),
