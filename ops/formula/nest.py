@@ -50,8 +50,8 @@ class Nest:
         self._code = code = Assembly()
         order = ordered(results)
         self._narrow = register_bytes // 4
-        # Several registers at once give the processor independent work, until they no longer fit.
-        self._wide = self._narrow * (4 if register_bytes == 64 and len(order) < 400 else 2)
+        # Several registers at once give the processor independent work. AVX-512 has twice as many.
+        self._wide = self._narrow * (4 if register_bytes == 64 else 2)
         self._per_row = (
             row_terms(order, [k for k, flag in enumerate(pattern.per_row) if flag]) if pattern.reduced else set()
         )
