@@ -166,17 +166,6 @@ def _elementwise_stack(stack: Stack) -> list[Term]:
     return stack.again({k: stack.aligned(k, rank) if stack.op.broadcast else stack.whole(k) for k in given})
 
 
-def _rows_stack(stack: Stack) -> Term:
-    rank = max(x.ndim for x in stack.inputs)
-    (result,) = stack.again({k: stack.aligned(k, rank) for k in range(len(stack.inputs))})
-    shape = stack.outputs[0].shape
-    return Node("Expand", result, (stack.count, *[1] * (rank - len(shape)), *shape))
-
-
-ROWS = Batching(_rows_stack)
-"""For a formula whose rows lie along axes that it counts from the end."""
-
-
 def broadcast_lane(axis: int, shapes: Sequence[Sequence[int] | None], result: Sequence[int]) -> list[int | None]:
     """The axis of each shape that broadcasts to `axis` of `result`, or None where it is stretched."""
     back = axis - len(result)

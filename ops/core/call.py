@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
-from ops.core.formulas import converted, float_holding, term_of_call
+from ops.core.formulas import converted, float_holding, row_axes, term_of_call
 from ops.core.gradient import Expression, Symbol
 from ops.core.products import with_zero_winning
 from ops.core.schema import Op, Port, Rule, named_ports
 from ops.core.spec import Shape, Spec, Tensor, broadcast_shape
 from ops.formula.chain import Link, kernel_of
-from ops.formula.loop import Loop, reduced_axes
+from ops.formula.loop import Loop
 from ops.formula.lowering import chained
 from ops.formula.term import Term
 from opserve.dtypes import FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
@@ -262,8 +262,7 @@ class Call:
         """The axes of a formula's rows."""
         if self.op.elementwise or self.formula is None:
             return ()
-        shrunk = tuple(axis for axis, size in enumerate(self.outputs[0].shape) if size != self.shape[axis])
-        return reduced_axes([self.formula], len(self.shape)) or shrunk
+        return row_axes(self.formula, self.shape, self.outputs[0].shape)
 
     @functools.cached_property
     def _loop(self) -> Loop:

@@ -13,7 +13,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from ops.core.attributes import Attribute
 from ops.core.batching import Batching
-from ops.core.formulas import fills_out, with_formula_gradient
+from ops.core.formulas import ROWWISE, fills_out, with_formula_gradient
 from ops.core.gradient import GO, GradientMaker, I, Node
 from ops.core.registry import register
 from ops.core.sample import Draw, Sample
@@ -65,6 +65,8 @@ class Options(TypedDict, total=False):
     """Draws a call of realistic size for the benchmark and the memory check."""
     moves_data: bool
     """The kernel does no arithmetic, so half precision reaches it unwidened."""
+    as_float: bool
+    """Inputs of any dtype reach a formula as one float dtype that holds them all."""
 
 
 class OpOptions(Options, total=False):
@@ -93,8 +95,6 @@ class OpOptions(Options, total=False):
 class PointwiseOptions(Options, total=False):
     broadcast: bool
     """Inputs broadcast against each other. Otherwise their shapes must be equal."""
-    as_float: bool
-    """Inputs of any dtype reach the kernel as one float dtype that holds them all."""
     one_pass: bool
     """Has no effect: `out` is never one of the inputs."""
     slope: Rules
@@ -164,7 +164,7 @@ def rowwise(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], 
 
     Its inputs must broadcast together. The output has their shape, or is 1 long on those axes.
     """
-    return _declaration(signature, {**options, "is_formula": True}, elementwise=False)
+    return _declaration(signature, {"batch": ROWWISE, **options, "is_formula": True}, elementwise=False)
 
 
 def composite(signature: str, **options: Unpack[OpOptions]) -> Callable[[Kernel], Kernel]:
@@ -188,7 +188,7 @@ def unlisted_pointwise(signature: str, kernel: Rule, **options: Unpack[Pointwise
 
 
 def unlisted_rowwise(signature: str, kernel: Rule, **options: Unpack[OpOptions]) -> Op:
-    return _declared(signature, kernel, {**options, "is_formula": True}, elementwise=False)
+    return _declared(signature, kernel, {"batch": ROWWISE, **options, "is_formula": True}, elementwise=False)
 
 
 _SIGNATURE = re.compile(r"([A-Za-z]\w*)\((.*)\)\s*->\s*(.+)", re.ASCII)

@@ -3,11 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.core.batching import ROWS
+from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lanes
 from ops.core.errors import FAILURES, OpError
 from ops.core.gradient import GO, Expression, Forward, I, Node
 from ops.core.schema import Op, Port, Rule
@@ -15,8 +15,8 @@ from ops.core.spec import Shape, Spec
 from ops.formula import Values, fused
 from ops.formula.derivative import NoDerivativeError, gradients
 from ops.formula.loop import reduced_axes, row_inputs
-from ops.formula.term import ALONG_AXES, Term, inputs_of, make, ordered, remade, rewritten, substituted
-from ops.formula.tracing import Opaque, Tracer, opaque, term_of
+from ops.formula.term import ALONG_AXES, Term, axes_of, inputs_of, make, ordered, remade, rewritten, substituted
+from ops.formula.tracing import Applied, Formula, Opaque, Tracer, opaque, term_of
 from ops.runtime.cache import BoundedCache
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, Array, DType, widened
 
@@ -53,17 +53,29 @@ def term_of_call(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: M
     if (term := _terms.get(key)) is None:
         term = _traced(op, dtypes, result, attrs)
         if not op.elementwise:
-            (term,) = rewritten([term], functools.partial(_counting_from_the_end, rank))
+            term = _counted_from_the_end(rank, term)
         # The repr of an array leaves elements out.
         if not any(isinstance(value, np.ndarray) for value in attrs.values()):
             _terms.put(key, term, len(ordered([term])))
     return term
 
 
-def _counting_from_the_end(rank: int, term: Term, args: tuple[Term, ...]) -> Term:
-    if term.kind not in ALONG_AXES:
-        return remade(term, args)
-    return make(term.kind, term.dtype, args, tuple(sorted(axis % rank - rank for axis in term.data)))
+def _counted_from_the_end(rank: int, result: Term) -> Term:
+    """The term with negative axes, so that it holds for a stack of its inputs too."""
+
+    def counted(pull: Formula) -> Formula:
+        return lambda *args, **keywords: Tracer(_counted_from_the_end(rank, term_of(pull(*args, **keywords))))
+
+    def rule(term: Term, args: tuple[Term, ...]) -> Term:
+        if term.kind in ALONG_AXES:
+            return make(term.kind, term.dtype, args, tuple(sorted(axis % rank - rank for axis in term.data)))
+        if not any(axis >= 0 for axes in axes_of(term) for axis in axes):
+            return remade(term, args)
+        pulls, keywords, body = term.data
+        pulls = tuple([pull and counted(pull) for pull in pulls])
+        return make("apply", term.dtype, args, Applied(pulls, keywords, _counted_from_the_end(rank, body)))
+
+    return rewritten([result], rule)[0]
 
 
 @np.errstate(all="ignore")
@@ -82,7 +94,7 @@ def _traced(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: Mappin
         return term_of(Tracer(make("opaque", computed[-1], tuple(args), Opaque(kernel, "it fills `out`"))), result)
     try:
         term = term_of(kernel(*map(Tracer, args)), computed[-1])
-        if op.elementwise and any(x.kind in ALONG_AXES for x in ordered([term])):
+        if op.elementwise and any(map(axes_of, ordered([term]))):
             raise ValueError("an elementwise op cannot sum along an axis")
     except FAILURES as error:
         if not op.elementwise:
@@ -91,36 +103,78 @@ def _traced(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: Mappin
     return term_of(Tracer(term), result)
 
 
-def _gradient_terms(op: Op, call: Forward) -> tuple[dict[int, Term], Shape, list[int]]:
-    """By position, the gradients that are not 0; the shape that the formula runs over; and the inputs of a row."""
+class _Rows(NamedTuple):
+    term: Term
+    shape: Shape
+    """What the formula runs over."""
+    axes: tuple[int, ...]
+    """Those of a row, counted from the end."""
+
+
+def row_axes(term: Term, shape: Shape, result: Shape) -> tuple[int, ...]:
+    """The axes that a formula over `shape` sums along, or else those that its result lacks."""
+    return reduced_axes([term], len(shape)) or tuple(axis for axis, size in enumerate(result) if size != shape[axis])
+
+
+def _rows_of(op: Op, call: Forward | Site) -> _Rows:
     (output,) = call.outputs
+    shape = output.shape if op.elementwise else np.broadcast_shapes(*[x.shape for x in call.inputs if x is not None])
+    dtypes = [x and widened(x.dtype) for x in call.inputs]
+    term = term_of_call(op, dtypes, widened(output.dtype), call.attrs, len(shape))
+    return _Rows(term, shape, tuple(axis - len(shape) for axis in row_axes(term, shape, output.shape)))
+
+
+def _gradient_terms(op: Op, call: Forward) -> tuple[dict[int, Term], tuple[int, ...], list[int]]:
+    """By position, the gradients that are not 0; the axes of a row; and the inputs with one value for each row."""
+    (output,) = call.outputs
+    term, shape, axes = _rows_of(op, call)
     shapes = [() if x is None else x.shape for x in (*call.inputs, output)]
-    shape = output.shape if op.elementwise else np.broadcast_shapes(*shapes)
-    term = term_of_call(op, [x and x.dtype for x in call.inputs], output.dtype, call.attrs, len(shape))
-    axes = tuple(axis - len(shape) for axis in reduced_axes([term], len(shape)))
     per_row = row_inputs(shapes, shape, [axis + len(shape) for axis in axes]) if axes else []
-    return gradients(term, make("input", output.dtype, (), len(call.inputs)), axes, per_row), shape, per_row
+    return gradients(term, make("input", output.dtype, (), len(call.inputs)), axes, per_row), axes, per_row
+
+
+def _node(name: str, op: Op, term: Term, inputs: Mapping[int, tuple[DType, Expression]], lacks: Shape) -> Node:
+    """A call of an unlisted op that computes the term, given the dtype and the source of each input by position."""
+    read = {x.data for x in ordered([term]) if x.kind == "input"}
+    # A row's length shows only in the inputs, so there all are passed.
+    passed = sorted(read if op.elementwise else inputs)
+    renumbered = dict(zip(passed, inputs_of(inputs[k][0] for k in passed), strict=True))
+    ports = tuple((inputs[k][0], k in read) for k in passed)
+    derived = formula_op(name, op.family, substituted(term, renumbered), ports, None if op.elementwise else lacks)
+    return Node(derived, *[inputs[k][1] for k in passed])
+
+
+def _row_stack(call: Stack) -> Node:
+    term, shape, axes = _rows_of(call.op, call)
+    inputs: dict[int, tuple[DType, Expression]] = {}
+    for k, x in enumerate(call.inputs):
+        if x is not None:
+            aligned, dtype = call.aligned(k, len(shape)), widened(x.dtype)
+            inputs[k] = dtype, aligned if dtype == x.dtype else Node("Cast", aligned, to=dtype)
+    return _node(call.op.name, call.op, term, inputs, () if call.outputs[0].shape == shape else axes)
+
+
+def _row_lanes(call: Site) -> list[Lane]:
+    _, shape, axes = _rows_of(call.op, call)
+    lanes = broadcast_lanes([None if x is None else x.shape for x in call.inputs], shape)
+    return [lane for axis, lane in enumerate(lanes, -len(shape)) if axis not in axes]
+
+
+ROWWISE = Batching(_row_stack, _row_lanes)
 
 
 def formula_gradient(op: Op, call: Forward) -> list[Expression]:
     """The gradient maker of an op that declares none. Its nodes are formulas again, so it serves every order."""
     try:
-        found, _, per_row = _gradient_terms(op, call)
+        found, axes, per_row = _gradient_terms(op, call)
     except NoDerivativeError as reason:
         raise OpError("no_gradient", f"{op.name} has no gradient: {reason}, and it declares no slope.") from None
     wires = [*map(I, range(len(call.inputs))), GO(0)]
-    tensors = dict(enumerate([*call.inputs, *call.outputs]))
-    expressions: list[Expression] = [None] * len(call.inputs)
-    for position, term in found.items():
-        read = {x.data for x in ordered([term]) if x.kind == "input"}
-        # A row's length shows only in the inputs, so there all are passed.
-        passed = sorted(read if op.elementwise else [k for k, x in tensors.items() if x is not None])
-        renumbered = dict(zip(passed, inputs_of(tensors[k].dtype for k in passed), strict=True))
-        ports = tuple((tensors[k].dtype, k in read) for k in passed)
-        rows = None if op.elementwise else tuple(k in per_row for k in passed) if position in per_row else ()
-        derived = formula_op(f"∂{op.name}", op.family, substituted(term, renumbered), ports, rows)
-        expressions[position] = Node(derived, *[wires[k] for k in passed])
-    return expressions
+    inputs = {k: (x.dtype, wires[k]) for k, x in enumerate([*call.inputs, *call.outputs]) if x is not None}
+    return [
+        _node(f"∂{op.name}", op, found[k], inputs, axes if k in per_row else ()) if k in found else None
+        for k in range(len(call.inputs))
+    ]
 
 
 def has_formula_gradient(op: Op) -> bool:
@@ -138,12 +192,10 @@ def has_formula_gradient(op: Op) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def formula_op(
-    name: str, family: str, term: Term, ports: tuple[tuple[DType, bool], ...], rows: tuple[bool, ...] | None
-) -> Op:
+def formula_op(name: str, family: str, term: Term, ports: tuple[tuple[DType, bool], ...], lacks: Shape | None) -> Op:
     """An op that no request can name, which computes the term. Each port is a dtype, and whether the term reads it.
 
-    `rows` is None for an elementwise op. If it marks some inputs, the result has their shape, one value for each row.
+    `lacks` is None for an elementwise op, and else the axes, counted from the end, on which the result is 1 long.
     """
 
     def kernel(*inputs: Tracer) -> Tracer:
@@ -151,10 +203,7 @@ def formula_op(
 
     def shape(*inputs: Spec) -> Shape:
         full = np.broadcast_shapes(*[x.shape for x in inputs])
-        axes = reduced_axes([term], len(full)) if rows else ()
-        if rows and not axes:
-            return np.broadcast_shapes(*[x.shape for x, is_row in zip(inputs, rows, strict=True) if is_row])
-        return tuple(1 if axis in axes else size for axis, size in enumerate(full))
+        return tuple(1 if axis in (lacks or ()) else size for axis, size in enumerate(full, -len(full)))
 
     inputs = [
         Port(f"X{k}", "", f"T{k}", frozenset({dtype}), shape_only=not is_read)
@@ -169,9 +218,9 @@ def formula_op(
         attrs={},
         kernel=kernel,
         is_formula=True,
-        elementwise=rows is None,
+        elementwise=lacks is None,
+        batch=None if lacks is None else ROWWISE,
         broadcast=True,
-        batch=None if rows is None else ROWS,
         shape=shape,
         flops=len(ordered([term])),
     )

@@ -2,8 +2,9 @@
 
 from ops.formula import casts, composed, elementary, powers
 from ops.formula.loop import fused
-from ops.formula.tracing import Values, formula, rarely, times, without_slope
+from ops.formula.tracing import Values, formula, rarely, row_length, times, without_slope
 
 __all__ = [
-    "Values", "casts", "composed", "elementary", "formula", "fused", "powers", "rarely", "times", "without_slope",
+    "Values", "casts", "composed", "elementary", "formula", "fused", "powers", "rarely", "row_length", "times",
+    "without_slope",
 ]  # fmt: skip

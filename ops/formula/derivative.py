@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 
 import numpy as np
 
-from ops.formula.term import REDUCTIONS, Term, make, ordered, remade, rewritten, row_terms, substituted
+from ops.formula.term import Term, axes_of, make, ordered, remade, rewritten, row_terms, substituted
 from ops.formula.tracing import Applied, Formula, Tracer, Values, term_of, trace
 from opserve.dtypes import FLOATS
 
@@ -82,7 +82,7 @@ def gradients(
             found[term.data] = total.term
         for position, arg in enumerate(term.args):
             if (arg in varying or term.kind == "view") and (part := _pull(term, position, total)) is not None:
-                key = (arg, term in per_row and term.kind not in REDUCTIONS)
+                key = (arg, term in per_row and not axes_of(term))
                 part = Tracer(term_of(part, arg.dtype))
                 arriving[key] = arriving[key] + part if key in arriving else part
     return dict(zip(found, zero_wins(list(found.values()), [upstream]), strict=True))

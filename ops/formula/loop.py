@@ -15,7 +15,7 @@ from ops.formula.compiling import Slot, slot_of
 from ops.formula.evaluator import Block, Evaluator
 from ops.formula.lowering import inlined, lowered
 from ops.formula.nest import MOST_STASHED, WIDEST
-from ops.formula.term import ALONG_AXES, Term, inputs_of, ordered, row_terms
+from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms
 from ops.formula.tracing import Formula, Tracer, term_of
 from ops.formula.walk import SUM_LANES, Pattern, Walk, vectors_in_a_row, walk_of
 from ops.runtime.budget import checkpoint
@@ -206,7 +206,7 @@ def _views(walk: Walk, arrays: Sequence[Array]) -> list[Array]:
 
 def reduced_axes(results: Iterable[Term], rank: int) -> tuple[int, ...]:
     """The axes that the formulas' sums and maxima run along, which must be the same for all."""
-    found = {tuple(sorted(axis % rank for axis in x.data)) for x in ordered(results) if x.kind in ALONG_AXES}
+    found = {tuple(sorted(axis % rank for axis in axes)) for x in ordered(results) for axes in axes_of(x)}
     if len(found) > 1:
         raise ValueError("The sums and maxima of a formula must all run along the same axes.")
     return found.pop() if found else ()

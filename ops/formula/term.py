@@ -1,5 +1,6 @@
 """The expression graph that a formula is traced into. Equal terms are one object, so shared work is done once."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
@@ -160,6 +161,25 @@ def row_terms(order: Iterable[Term], row_inputs: Container[int]) -> set[Term]:
     """Of terms in order, those with one value for a whole row, given the positions of the inputs that have."""
     found: set[Term] = set()
     for term in order:
-        if term.data in row_inputs if term.kind == "input" else term.kind in REDUCTIONS or found.issuperset(term.args):
+        if term.kind == "input":
+            is_row = term.data in row_inputs
+        elif term.kind == "apply" and axes_of(term):
+            body = term.data.body
+            is_row = body in row_terms(ordered([body]), [k for k, x in enumerate(term.args) if x in found])
+        else:
+            is_row = term.kind in REDUCTIONS or found.issuperset(term.args)
+        if is_row:
             found.add(term)
     return found
+
+
+def axes_of(term: Term) -> frozenset[tuple[int, ...]]:
+    """The sets of axes that this one step runs along."""
+    if term.kind == "apply":
+        return _axes_within(term.data.body)
+    return frozenset([term.data] if term.kind in ALONG_AXES else [])
+
+
+@functools.lru_cache(maxsize=1024)
+def _axes_within(body: Term) -> frozenset[tuple[int, ...]]:
+    return frozenset().union(*map(axes_of, ordered([body])))

@@ -166,7 +166,13 @@ TRACED[np.max] = functools.partial(_reduction, "max")
 @traces(np.mean)
 def _mean(x: Tracer, axis: int | Sequence[int], dtype: Any = None, *, keepdims: bool = False) -> Values:
     total = _reduction("sum", x, axis, dtype, keepdims=keepdims)
-    return total / Tracer(make("count", FLOAT64, (), total.term.data)).astype(total.dtype) if np.size(axis) else total
+    return total / row_length(axis).astype(total.dtype)
+
+
+def row_length(axis: int | Sequence[int]) -> Values:
+    """The number of elements that a sum along these axes takes, in float64."""
+    axes = tuple(np.atleast_1d(axis).tolist())
+    return Tracer(make("count", FLOAT64, (), axes) if axes else constant(1, FLOAT64))
 
 
 class Opaque(NamedTuple):

@@ -1,15 +1,13 @@
 """Jacobians and Hessians: a derivative along one direction, batched over a basis."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ops.core.batching import ROWS
 from ops.core.call import MAX_OUTPUTS
-from ops.core.declare import unlisted
+from ops.core.declare import unlisted_rowwise
 from ops.core.errors import LimitError, OpError
 from ops.core.spec import Shape, Spec
 from ops.graph.graph import Origin
@@ -20,15 +18,11 @@ from ops.transforms.rules import Link, Rules
 from opserve.dtypes import MAX_RANK, DType, widened
 
 _FOLDED_WORK = 500_000_000
-_ROW_DOT = dataclasses.replace(
-    unlisted(
-        "RowDot(A, B) -> Y",
-        lambda a, b: np.sum(a * b, axis=-1, keepdims=True),
-        shape=lambda a, b: (*np.broadcast_shapes(a.shape, b.shape)[:-1], 1),
-        flops=2,
-        batch=ROWS,
-    ),
-    is_formula=True,
+_ROW_DOT = unlisted_rowwise(
+    "RowDot(A, B) -> Y",
+    lambda a, b: np.sum(a * b, axis=-1, keepdims=True),
+    shape=lambda a, b: (*np.broadcast_shapes(a.shape, b.shape)[:-1], 1),
+    flops=2,
 )
 
 

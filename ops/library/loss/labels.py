@@ -49,13 +49,13 @@ class Labels:
         self._shape, self._reduction = x.shape, reduction
         classes = labels[:, None].astype(np.int64, copy=False)
         self.counted = None if ignore_index is None else classes != ignore_index
-        self._classes = classes if self.counted is None else classes * self.counted
+        self.classes = classes if self.counted is None else classes * self.counted
         # Read as unsigned, a negative label is too large.
-        inside = self._classes.view(np.uint64).max(initial=0) < x.shape[1]
+        inside = self.classes.view(np.uint64).max(initial=0) < x.shape[1]
         message = f"needs {at} to hold classes from 0 to {x.shape[1] - 1}, or the value of ignore_index."
         require(inside, at, message, "index_out_of_range")
-        self._weights = None if weights is None else self.masked(weights[self._classes])
-        rows = self._classes.reshape((len(x), -1) if classes.size else (0, 0))
+        self._weights = None if weights is None else self.masked(weights[self.classes])
+        rows = self.classes.reshape((len(x), -1) if classes.size else (0, 0))
         inner = rows.shape[1]
         places = rows * inner
         places += np.arange(inner)
@@ -88,7 +88,7 @@ class Labels:
     def _total_weight(self) -> float:
         if self._weights is not None:
             return float(wide_sum(self._weights, tuple(range(self._weights.ndim))).item())
-        return self._classes.size if self.counted is None else int(np.count_nonzero(self.counted))
+        return self.classes.size if self.counted is None else int(np.count_nonzero(self.counted))
 
     def _arriving(self, dy: Array) -> Array:
         """The gradient of each weighted loss."""
@@ -105,4 +105,4 @@ class Labels:
         losses, dy = losses.astype(np.float64), dy.astype(np.float64)
         excess = losses - self.reduce(losses) if self._reduction == "mean" else losses
         terms = self.masked(chain_product(self._arriving(dy), excess))
-        return np.bincount(self._classes.ravel(), terms.ravel(), self._shape[1])
+        return np.bincount(self.classes.ravel(), terms.ravel(), self._shape[1])

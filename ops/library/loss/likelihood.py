@@ -10,17 +10,17 @@ from ops import GO, Array, Expression, Forward, Gradients, I, Node, O, Sample, S
 from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
+from ops.formula import Values, fused, times
 from ops.library.adjoints import alike, filled, times_slopes
 from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
-from ops.library.reduction.exponentials import log_partition, softmax_over
+from ops.library.reduction.exponentials import below, log_partition, log_softmax, total
 from ops.library.reduction.signature import summed
 from ops.library.reduction.sums import change_of_softmax
-from ops.library.zero_wins import times_upstream
-from ops.runtime.summation import wide_sum
 from opserve.dtypes import INT64
 
 Slopes = Callable[[Labels, Array, Array], Array]
 
+_CLASSES = (1,)
 _LIKELIHOOD = ("input", "target", "weight")
 _ENTROPY = ("scores", "labels", "weights")
 _DOCS = """
@@ -188,6 +188,20 @@ def negative_log_likelihood_gradient_weight(labels: Labels, x: Array, dy: Array)
     return labels.weight_gradient(0 - labels.pick(x), dy)
 
 
+@fused
+def _surprise(scores: Values, at_label: Values) -> Values:
+    peak, logarithm = log_partition(scores, _CLASSES)
+    return logarithm - below(at_label, peak)
+
+
+@fused
+def _slopes(scores: Values, classes: Values, label: Values, dy: Values) -> Values:
+    powers = np.exp(below(scores, np.max(scores, _CLASSES, keepdims=True)))
+    # At the label the slope is p − 1, which cancels. Minus the sum of the other probabilities does not.
+    others = total(np.where(classes == label, 0, powers), _CLASSES)
+    return times(np.where(classes == label, -others, powers) * (1 / total(powers, _CLASSES)), dy)
+
+
 def _cross_entropy_gradient(forward: Forward) -> Gradients:
     d_scores = Node("SoftmaxCrossEntropyLossGradient", I(0), I(1), GO(0), I(2))
     if any(forward.flowing[1:]):
@@ -220,9 +234,8 @@ def softmax_cross_entropy(
     read = Labels("labels", scores, labels, weights, ignore_index, reduction)
     if not scores.size:
         return [read.reduce(read.pick(scores)), scores]
-    partition = log_partition(scores, (1,))
-    loss = read.reduce(partition.logarithm - read.pick(partition.values))
-    return [loss, partition.log_softmax()] if output_count > 1 else [loss]
+    loss = read.reduce(_surprise(scores, read.pick(scores)))
+    return [loss, fused(log_softmax)(scores, axes=_CLASSES)] if output_count > 1 else [loss]
 
 
 def _cross_entropy_second_gradient(call: Forward) -> Gradients:
@@ -246,8 +259,7 @@ def _cross_entropy_second_gradient(call: Forward) -> Gradients:
 )
 def softmax_cross_entropy_gradient(labels: Labels, scores: Array, dy: Array) -> Array:
     """The gradient of SoftmaxCrossEntropyLoss with respect to the scores, accurate for confident ones too."""
-    dx = np.ascontiguousarray(softmax_over(scores, (1,)))
-    # At the label the slope is p − 1, which cancels. Minus the sum of the other probabilities does not.
-    labels.put(0, dx)
-    labels.put(-wide_sum(dx, (1,)), dx)
-    return times_upstream(dx, labels.loss_gradient(dy))
+    classes = np.arange(scores.shape[1], dtype=np.min_scalar_type(scores.shape[1])).reshape(
+        -1, *[1] * (scores.ndim - 2)
+    )
+    return _slopes(scores, classes, labels.classes.astype(classes.dtype), labels.loss_gradient(dy).astype(scores.dtype))

@@ -1,74 +1,82 @@
-"""Sums of exponentials, for ReduceLogSumExp, the Softmax ops and cross entropy. No tensor here is empty."""
-
-from typing import NamedTuple
+"""Formulas over sums of exponentials, for ReduceLogSumExp, the Softmax ops and cross entropy."""
 
 import numpy as np
 
-from ops import Array
-from ops.library.reduction.extremes import extreme
-from ops.library.reduction.stretching import by_lines, stretch
-from ops.runtime.summation import Axes, wide_sum
+from ops import Values
+from ops.formula import formula, rarely, times
+from ops.runtime.summation import Axes
+from opserve.dtypes import FLOAT64
 
-# Within this distance of 0, float32 holds any exponential and any sum of them at full precision.
-_TAME = 60.0
-
-
-class Partition(NamedTuple):
-    """x is `values` + `shift`, and `logarithm` is log Σ exp `values`, in float64."""
-
-    values: Array
-    shift: Array | float
-    logarithm: Array
-    spare: Array
-    """Memory like that of x, which the caller may overwrite."""
-
-    def log_softmax(self) -> Array:
-        return stretch(np.subtract, self.values, self.logarithm, self.spare)
+# Past this probability, a difference from 1 has lost digits that the other probabilities still hold.
+_DOMINANT = 0.75
 
 
-def _below_peak(x: Array, axes: Axes, out: Array | None = None) -> tuple[Array, Array]:
-    """`x` less its maximum along `axes`, and that maximum. Positive infinities count as equal to each other."""
-    peak = extreme(np.maximum, x, axes)
-    shifted = stretch(np.subtract, x, peak, out)
-    if not peak.max() < np.inf:
-        shifted[(x == np.inf) & (peak == np.inf)] = 0
-    return shifted, peak
+def total(x: Values, axes: Axes) -> Values:
+    """The sum of each row, taken in float64 and rounded once."""
+    return np.sum(x, axes, FLOAT64, keepdims=True).astype(x.dtype)
 
 
-def _fill_softmax(x: Array, axes: Axes, out: Array) -> None:
-    np.exp(x if x.min() > -_TAME and x.max() < _TAME else _below_peak(x, axes, out)[0], out=out)
-    stretch(np.divide, out, wide_sum(out, axes), out)
+def below(x: Values, peak: Values) -> Values:
+    """x − peak, where positive infinities count as equal to each other."""
+    return np.where(x == np.inf, 0, x - peak)
 
 
-def softmax_over(x: Array, axes: Axes) -> Array:
-    return by_lines(_fill_softmax, axes, x)
+def log_partition(x: Values, axes: Axes) -> tuple[Values, Values]:
+    """The largest element of each row, and log Σ exp of the row less that."""
+    peak = np.max(x, axes, keepdims=True)
+    shifted = below(x, peak)
+    # The peak's own term would swamp the others.
+    peaks, others = total((shifted == 0).astype(x.dtype), axes), total(np.where(shifted == 0, 0, np.exp(shifted)), axes)
+    return peak, np.log1p(peaks - 1 + others)
 
 
-def log_partition(x: Array, axes: Axes) -> Partition:
-    highest = x.max()
-    if highest < _TAME and x.min() > -_TAME:
-        powers = np.exp(x)
-        total = wide_sum(powers, axes)
-        logarithm = np.log(total)
-        size = np.abs(logarithm)
-        # No shift is needed if the logarithm cancels neither within itself nor against an element.
-        if size.min() > 0.5 and (logarithm - highest >= np.maximum(size / 4, 0.5)).all():
-            return Partition(x, 0.0, logarithm, powers)
-        shifted, peak = _below_peak(x, axes)
-        peak_power: Array | float = np.exp(peak, dtype=total.dtype)
-    else:
-        shifted, peak = _below_peak(x, axes)
-        powers, peak_power = np.exp(shifted), 1.0
-        total = wide_sum(powers, axes)
-    total /= peak_power
-    logarithm = np.log(total)
-    if (dominated := total < 1.5).any():
-        # The peak's own term swamps the others, so they are added without it.
-        powers *= shifted < 0
-        np.log1p(wide_sum(powers, axes) / peak_power, out=logarithm, where=dominated)
-    return Partition(shifted, peak, logarithm, powers)
+@formula(pull=lambda dy, x, axes: through_softmax(softmax(x, axes=axes), dy, axes=axes))
+def softmax(x: Values, *, axes: Axes) -> Values:
+    powers = np.exp(below(x, np.max(x, axes, keepdims=True)))
+    return powers * (1 / total(powers, axes))
 
 
-def log_sum_exp(x: Array, axes: Axes) -> Array:
-    _, shift, logarithm, _ = log_partition(x, axes)
-    return np.where(np.isinf(shift), shift, shift + logarithm)
+@formula(pull=lambda dy, x, axes: through_log_softmax(log_softmax(x, axes=axes), dy, axes=axes))
+def log_softmax(x: Values, *, axes: Axes) -> Values:
+    peak, logarithm = log_partition(x, axes)
+    return below(x, peak) - logarithm
+
+
+@formula(pull=lambda dy, x, axes: dy * softmax(x, axes=axes))
+def log_sum_exp(x: Values, *, axes: Axes) -> Values:
+    peak, logarithm = log_partition(x, axes)
+    return np.where(np.isinf(peak), peak, peak + logarithm)
+
+
+def _centred(weights: Values, x: Values, axes: Axes) -> Values:
+    """x − Σ weights · x."""
+    rough = x - total(times(weights, x), axes)
+    # Under weights that add up to 1, the weighted sum is now 0 but for what the subtraction lost.
+    add_up = abs(total(weights, axes) - 1) < 8 * np.finfo(x.dtype).eps
+    lost = total(times(weights, rough), axes)
+    dominated = np.max(weights, axes, keepdims=True) > _DOMINANT
+    return rough - rarely(dominated, np.where(add_up & np.isfinite(lost), lost, 0), np.zeros_like(x))
+
+
+@formula(
+    pull=[
+        lambda g, y, dy, axes: g * _centred(y, dy, axes) - dy * total(g * y, axes),
+        lambda g, y, dy, axes: through_softmax(y, g, axes=axes),
+    ]
+)
+def through_softmax(y: Values, dy: Values, *, axes: Axes) -> Values:
+    return times(y, _centred(y, dy, axes))
+
+
+@formula(
+    pull=[
+        lambda g, y, dy, axes: -g * np.exp(y) * total(dy, axes),
+        lambda g, y, dy, axes: _centred(np.exp(y), g, axes),
+    ]
+)
+def through_log_softmax(y: Values, dy: Values, *, axes: Axes) -> Values:
+    """dy − exp y · Σ dy. A dominant element's own term is taken out of the sum, since it would cancel."""
+    dominant, weights = y > float(np.log(_DOMINANT)), np.exp(y)
+    own, others = total(np.where(dominant, dy, 0), axes), total(np.where(dominant, 0, dy), axes)
+    careful = 0 - times(np.expm1(y), dy) - times(weights, own - dy + others)
+    return rarely(dominant, careful, dy - times(weights, own + others))

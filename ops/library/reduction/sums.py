@@ -3,7 +3,8 @@
 import numpy as np
 
 from ops import Array, Node, Shape, Symbol, Term
-from ops.library.reduction.exponentials import log_sum_exp, softmax_over
+from ops.formula import fused
+from ops.library.reduction.exponentials import log_sum_exp, softmax
 from ops.library.reduction.norms import measure, rescaled
 from ops.library.reduction.signature import composite_gradient, reduction, reduction_gradient, summed
 from ops.library.reduction.stretching import stretch
@@ -127,7 +128,7 @@ def reduce_log_sum_gradient(x: Array, dy: Array, axes: Axes) -> Array:
 @reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=4096)
 def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     """log Σ exp x along axes, which overflows only where the result does."""
-    return log_sum_exp(x, axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
+    return fused(log_sum_exp)(x, axes=axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
 
 
 def change_of_softmax(softmax: Term, direction: Term, axes: Axes) -> Term:
@@ -139,4 +140,4 @@ def change_of_softmax(softmax: Term, direction: Term, axes: Axes) -> Term:
 @reduction_gradient("ReduceLogSumExp", reads="X", curvature=lambda x, *rest: change_of_softmax(*rest), work=4096)
 def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the softmax of X over the reduced axes."""
-    return times_upstream(softmax_over(x, axes), dy)
+    return times_upstream(fused(softmax)(x, axes=axes), dy)
