@@ -61,7 +61,7 @@ def varying(op, sample):
 def derivative(op, sample, order):
     """The gradients in all inputs of a derivative of one order less. The directions depend on the shapes alone."""
     call, draw = Derivatives(op, sample), Draw(1)
-    values, wrt = call.outputs[:1], [call.inputs[k] for k in varying(op, sample)]
+    values, wrt = call.outputs, [call.inputs[k] for k in varying(op, sample)]
     for _ in range(order):
         directions = [draw.floats(call.trace.specs[value].shape) for value in values]
         values = call.pulled(values, directions, wrt)
@@ -88,8 +88,6 @@ def whole_samples(op, count):
     """Calls with no empty input, of which a mean may be NaN."""
     draw = Draw(0)
     samples = (sample_of(op, draw) for _ in range(20 * count))
-    if op.name == "SoftmaxCrossEntropyLoss":  # Its weights and its second output go through LogSoftmax.
-        samples = (Sample(*sample.inputs[:2], **sample.attrs) for sample in samples)
     return list(itertools.islice((s for s in samples if all(s.inputs[k].size for k in varying(op, s))), count))
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ops.core.errors import OpError
-from ops.core.sample import Draw, Sample
+from ops.core.sample import Draw
 from ops.graph.plan import make_plan
 from ops.graph.trace import Trace
 from ops.graph.wanted import Wanted
@@ -30,8 +30,6 @@ def ops_called(function, wanted, inputs, seeds, tangents):
 def test_a_stack_of_directions_takes_no_loop(op):
     draw = Draw(0)
     for sample in (sample_of(op, draw) for _ in range(6)):
-        if op.name == "SoftmaxCrossEntropyLoss":  # Its weights and its second output go through LogSoftmax.
-            sample = Sample(*sample.inputs[:2], **sample.attrs)
         function = function_of(op, sample)
         names = {position: name for name, position in function.graph.inputs.items()}
         inputs = {name: sample.inputs[position] for position, name in names.items()}
