@@ -48,3 +48,7 @@ def test_schema_covers_onnx(op):
                 assert attribute.default == BY_ONNX_NUMBER[default]
             else:
                 assert attribute.default == (default.decode() if isinstance(default, bytes) else pytest.approx(default))
+
+
+def test_every_gradient_op_of_the_library_says_so():
+    assert [op for op in all_ops() if op.is_gradient and op.gradient_of is None] == []

@@ -100,7 +100,7 @@ def nd4j_softmax(x: Values, *, dim: int = -1) -> Values:
     return softmax(x, axes=(dim,))
 
 
-@rowwise("softmax_bp(x, dy) -> dx", **_options("dim", "dy"))
+@rowwise("softmax_bp(x, dy) -> dx", gradient_of="softmax", **_options("dim", "dy"))
 def softmax_bp(x: Values, dy: Values, *, dim: int = -1) -> Values:
     """s · (dy − Σ s · dy), where s is the softmax of x.
 
@@ -118,7 +118,13 @@ def nd4j_log_softmax(x: Values, *, dim: int = -1) -> Values:
     return log_softmax(x, axes=(dim,))
 
 
-@rowwise("log_softmax_bp(x: S, dy) -> dx", types={"S": ALL}, as_float=True, **_options("dim", "dy"))
+@rowwise(
+    "log_softmax_bp(x: S, dy) -> dx",
+    gradient_of="log_softmax",
+    types={"S": ALL},
+    as_float=True,
+    **_options("dim", "dy"),
+)
 def log_softmax_bp(x: Values, dy: Values, *, dim: int = -1) -> Values:
     """dy − s · Σ dy, where s is the softmax of x. This is the true derivative, which libnd4j's op is not.
 
