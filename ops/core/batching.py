@@ -80,6 +80,9 @@ class Batching(NamedTuple):
     """The proof that samples are independent rests on these."""
     keeps_order: bool = False
     """In place of `lanes`: the output holds the first input's elements, in their order."""
+    inner: Callable[..., Sequence[Any]] | None = None
+    """In place of `lanes`, for a step with steps inside. From the attributes, the stride of the samples in some inputs
+    and their count, it gives what `independence.carried` finds for each output, or False if they mix."""
 
 
 RESHAPING = Batching(lambda stack: I(0) if stack.only([0]) else None, keeps_order=True)

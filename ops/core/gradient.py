@@ -1,6 +1,6 @@
 """Expressions over a call's inputs, outputs and output gradients: the language of gradient makers and composites."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -122,6 +122,8 @@ class Forward:
     attrs: Mapping[str, Any]
     flowing: Sequence[bool]
     """Whether a gradient arrives at each output."""
+    wanted: Collection[int] | None = None
+    """The positions of the inputs whose expressions will be used, if not all."""
 
 
 # One expression for each input, in order; None, or a list that ends early, where nothing flows. The backward pass

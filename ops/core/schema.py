@@ -87,6 +87,8 @@ class Op:
     batch: Batching | None = None
     composite: bool = False
     """The op is its decomposition, and has no kernel for arrays."""
+    unfold: Callable[..., Sequence[int]] | None = None
+    """Set for control flow, which appends its own steps to a trace. It takes what `Trace.add` takes."""
     example: Sample | list[Any] | None = None
     samples: Callable[[Draw], Sample] | None = None
     large: Callable[[Draw], Sample] | None = None

@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     def blame(self, error: Exception) -> Exception:
         if isinstance(error, OpError) and self.within:
             error.detail, error.loc = f"In {self.within}, {error.detail}", ()
-        if isinstance(error, OpError) and self.label:
+        if isinstance(error, OpError) and self.label and not error.detail.startswith(self.label):
             error.detail = f"{self.label}: {error.detail}"
             error.loc = (*self.loc, *error.loc) if self.loc else ()
         return error
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 class NamedNode(NamedTuple):
     """A node as users write it. An empty name, or None, skips an optional input or output."""
 
-    op: str
+    op: str | Op
     inputs: Sequence[str | None]
     outputs: Sequence[str | None]
     attrs: Mapping[str, Any]
@@ -158,7 +158,7 @@ def _number(
     node: NamedNode, outputs: tuple[int, ...], names: Mapping[str, int], writes: Mapping[str, list[int]]
 ) -> GraphNode:
     try:
-        op = find(node.op)
+        op = find(node.op) if isinstance(node.op, str) else node.op
     except NotFoundError as error:
         raise OpError(error.code, error.detail, ("op",)) from None
     op.check_arity([bool(name) for name in node.inputs])

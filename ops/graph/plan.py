@@ -28,6 +28,7 @@ from ops.graph.wanted import (
     check_fields,
     check_inputs,
     check_outputs,
+    check_tensors,
     checked_wrt,
     clashing_dimension,
     fed_seeds,
@@ -158,7 +159,7 @@ def trace_forward(
     def seen(value: int) -> int:
         """The value as its readers have it."""
         mark = marks.get(value, value)
-        return trace.stopped(mark) if value in stopped else mark
+        return trace.stopped(mark) if value in stopped and value not in trace.containers else mark
 
     values: tuple[int, ...] = ()
     try:
@@ -194,10 +195,13 @@ def _asked(
     check_fields(wanted, bool(seeds), bool(tangents))
     wrt = sources_named(graph, wanted.wrt or (), "wrt")
     moving = sources_named(graph, list(tangents), "tangents", by_key=True)
-    stopped = {value for _, value in sources_named(graph, wanted.stop_gradients, "stop_gradients")}
-    names, usual, marks = trace_forward(graph, trace, inputs, {value for _, value in (*wrt, *moving)}, stopped)
+    stops = sources_named(graph, wanted.stop_gradients, "stop_gradients")
+    marked, stopped = ({value for _, value in named} for named in ([*wrt, *moving], stops))
+    names, usual, marks = trace_forward(graph, trace, inputs, marked, stopped)
     wrt, moving = ([(name, marks.get(value, value)) for name, value in named] for named in (wrt, moving))
     outputs = outputs_named(names, usual if wanted.outputs is None else wanted.outputs)
+    for field, named in (("outputs", outputs), ("wrt", wrt), ("tangents", moving), ("stop_gradients", stops)):
+        check_tensors(trace, named, field)
     if wanted.differentiate:
         wrt = checked_wrt(graph, trace, None if wanted.wrt is None else wrt)
     directions = fed_tangents(graph, trace, moving, tangents, wanted.stacked)

@@ -28,11 +28,17 @@ FOLDED_WORK = 5_000_000
 BYTES_PER_STEP = 512
 BYTES_PER_CALL = 2048
 _STEPS_PER_CLAIM = 4096
+# 2⁶⁴ over the golden ratio, whose multiples stay far apart.
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def _contents(array: Array) -> Hashable:
     """Equal only for equal arrays of one Spec, as long as both are alive."""
     return array.tobytes() if array.size <= 2 * MAX_RANK else id(array)
+
+
+class UnsettledError(Exception):
+    """A value was needed now that differs from one round of a loop to the next."""
 
 
 class Step(NamedTuple):
@@ -64,6 +70,8 @@ class Trace:
         """The values that carry a derivative: seeds, tangents, and whatever is computed from them."""
         self.composites: list[Step] = []
         """The calls whose expansions stand in `steps`."""
+        self.containers: dict[int, Any] = {}
+        """The sequences and the empty optional values, which have no Spec. They exist only while planning."""
         self.read_data = False
         """Whether a shape came from data that the plan's key does not hold, so that the plan serves this call only."""
         self.memory = 0
@@ -84,6 +92,8 @@ class Trace:
         """The input that random ops draw from, once one does."""
         self._seed = seed or Seed()
         self._draws = 0
+        self.rounds: list[int] = []
+        """The round numbers of the loops whose bodies are being traced. Each round draws anew."""
 
     @property
     def own_bytes(self) -> int:
@@ -107,10 +117,14 @@ class Trace:
             self.key = self.fresh()
             self.feed(self.key, "seed", self._seed.key())
         self._draws += 1
-        return self.apply("Add", self.key, self.constant(np.array([0, 0, self._draws - 1], np.uint64)))
+        key = self.apply("Add", self.key, self.constant(np.array([0, 0, self._draws - 1], np.uint64)))
+        for depth, number in enumerate(self.rounds, 1):
+            stride = self.constant(np.array([0, 0, pow(_GOLDEN, depth, 2**64)], np.uint64))
+            key = self.apply("Add", key, self.apply("Mul", self.cast(number, np.dtype(np.uint64)), stride))
+        return key
 
     def placeholder(self, spec: Spec, chained: bool) -> int:
-        """A value that no step makes. It stands for one of a stack."""
+        """A value that no step makes. It stands for one of a stack, or for a value in any round of a loop."""
         value = self.fresh()
         self.specs[value], self._born[value] = spec, len(self.steps)
         if chained:
@@ -168,7 +182,11 @@ class Trace:
 
     def marked(self, value: int, output: int | None = None) -> int:
         """The value under a new number, which a derivative can be taken by."""
-        return self.add(MARK, [value], {}, Origin(), 1, (self.fresh() if output is None else output,))[0]
+        output = self.fresh() if output is None else output
+        if value in self.containers:
+            self.containers[output] = self.containers[value]
+            return output
+        return self.add(MARK, [value], {}, Origin(), 1, (output,))[0]
 
     def stopped(self, value: int) -> int:
         """The value under a number through which no derivative passes."""
@@ -206,6 +224,13 @@ class Trace:
         Returns its outputs. Unless `outputs` numbers them, they are those of an equal earlier step, or else new.
         """
         checkpoint()
+        if op.unfold:
+            return self._renumbered(op.unfold(self, inputs, attrs, origin, output_count), outputs)
+        if self.containers and not self.containers.keys().isdisjoint(inputs):
+            if op is find("Identity"):
+                return self._renumbered([x for x in inputs if x is not None], outputs)
+            detail = f"{op.name} takes tensors, but it is given a sequence or an empty optional value."
+            raise origin.blame(OpError("unsupported_dtype", detail))
         if output_count is None and not op.outputs[-1].variadic:
             output_count = sum(not port.optional for port in op.outputs)
         specs, values = self.specs, [*inputs, *[None] * (len(op.inputs) - len(inputs))]
@@ -235,7 +260,7 @@ class Trace:
         if op.composite:
             results = self.expand(call, values, origin)
             self.composites.append(Step(call, tuple(values), results, origin))
-            return tuple(self.marked(x, output=own) for x, own in zip(results, outputs, strict=False)) or results
+            return self._renumbered(results, outputs)
         step_key = (call, *values)
         if not outputs and step_key in self._made:
             return self._made[step_key]
@@ -251,6 +276,9 @@ class Trace:
         if foldable and call.written <= FOLDED_ELEMENTS and call.work <= FOLDED_WORK:
             self.foldable.update(outputs)
         return outputs
+
+    def _renumbered(self, results: Sequence[int], outputs: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.marked(x, output=own) for x, own in zip(results, outputs, strict=False)) or tuple(results)
 
     def expand(self, call: Call, inputs: Sequence[int | None], origin: Origin) -> tuple[int, ...]:
         """Append the steps of the call's decomposition. Half precision is widened for them, and rounded once."""
@@ -332,8 +360,17 @@ class Trace:
         assert value is not None
         return self.value(value)
 
+    def is_settled(self, value: int) -> bool:
+        """Whether it depends on no placeholder, so that it can be computed now."""
+        if not self._born or value in self.known:
+            return True
+        read = [x for step in self.steps_behind([value], self.known) for x in step.inputs]
+        return self._born.keys().isdisjoint([value, *read])
+
     def value(self, wanted: int) -> Array:
         """Compute a value now, one step at a time, each claimed from the budget before it runs."""
+        if not self.is_settled(wanted):
+            raise UnsettledError
         for step in self.steps_behind([wanted], self.known) if wanted not in self.known else ():
             arrays = [None if value is None else self._data(value) for value in step.inputs]
             key = (step.call, *[None if array is None else _contents(array) for array in arrays])
@@ -344,11 +381,15 @@ class Trace:
 
     @np.errstate(all="ignore")
     def _compute(self, step: Step, arrays: Sequence[Array | None]) -> list[Array]:
-        checkpoint()
         self.memory += sum(spec.nbytes for spec in step.call.outputs)
-        self.work += step.call.work
-        self.budget.claim(self.memory + step.call.scratch, self.work)
+        self.spend(step.call.work, step.call.scratch)
         return step.compute(arrays)
+
+    def spend(self, work: int, scratch: int = 0) -> None:
+        """Charge for work that is about to be done while planning."""
+        checkpoint()
+        self.work += work
+        self.budget.claim(self.memory + scratch, self.work)
 
     def _data(self, value: int) -> Array:
         if value not in self.known:

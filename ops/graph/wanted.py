@@ -119,6 +119,13 @@ def outputs_named(names: Mapping[str, int], asked: Sequence[str]) -> Named:
     return [(name, _value_named(name, names, "value", ("outputs", index))) for index, name in enumerate(asked)]
 
 
+def check_tensors(trace: Trace, named: Named, field: str) -> None:
+    for name, value in named:
+        if value in trace.containers:
+            detail = f"{quoted(name)} is a sequence or an empty optional value, and {field} can name only tensors."
+            raise OpError("unsupported_dtype", detail, (field,))
+
+
 def _require_differentiable(graph: Graph, trace: Trace, name: str, value: int, loc: Place) -> None:
     dtype = trace.specs[value].dtype
     if dtype not in FLOATS or name in graph.without_gradient:

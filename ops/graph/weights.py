@@ -32,7 +32,7 @@ def folded(graph: Graph, keep_nodes: bool) -> Graph:
     trace = Trace(graph, Budget())
     constant: set[int | None] = {None, *graph.weights}
     for op, inputs, outputs, attrs, origin in graph.nodes:
-        if constant.issuperset(inputs):
+        if constant.issuperset(inputs) and not op.unfold:
             made = trace.add(op, inputs, attrs, origin, len(outputs), outputs)
             if trace.key is None or not trace.steps_between([trace.key], made):
                 constant.update(made)

@@ -80,6 +80,8 @@ def _widen(
         if dtype in narrow:
             narrowed[formal.type_str] = dtype
             _pass_input_through(body, index, "Cast", to=wide)
+    if schema.name == "LinearAttention" and not any(dtypes[3:4]) and dtypes[0] in narrow:
+        narrowed[schema.outputs[1].type_str] = dtypes[0]  # Without a past state, the new one has the query's dtype.
     for index, (formal, name) in enumerate(zip(schema.outputs, call.output, strict=False)):
         if name and formal.type_str in narrowed:
             inner = body.output[index]

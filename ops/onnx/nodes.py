@@ -12,6 +12,7 @@ from ops.core.errors import quoted
 from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode, Origin
 from ops.graph.model import ModelError
+from ops.onnx.control import CONTROL_OPS, ControlNode, bound, passed_types
 from ops.onnx.functions import body_of
 from ops.onnx.lacking import lacking_message
 from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES, NodeList, add_upgraded
@@ -59,8 +60,13 @@ class _Types:
         typed = [value for value in (*graph.value_info, *graph.input) if value.HasField("type")]
         self._types: dict[str, TypeProto] = {value.name: value.type for value in typed}
         self.pending: list[tuple[NodeProto, Opsets]] = []
+        self.alike: dict[str, str] = {}
+        """For a value that control flow passes on, the one whose dtype it has."""
 
     def _known(self, name: str) -> TypeProto:
+        source = None if name in self._types else self.alike.pop(name, None)
+        if source and (dtype := self._known(source).tensor_type.elem_type):
+            self._types[name] = onnx.helper.make_tensor_type_proto(dtype, None)
         if (weight := self._weights.get(name)) is None:
             return self._types.get(name, TypeProto())
         return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(weight.dtype), weight.shape)
@@ -98,6 +104,10 @@ class Translation:
         if _is_ours(node):
             self._add_ours(node, opsets, origin)
             return set()
+        if _full_name(node) in CONTROL_OPS:
+            control = ControlNode(node, origin, self._target, self._path)
+            self._types.alike.update(passed_types(control.node))
+            return control.add(opsets.get("", NEWEST_OPSET), lambda inner, at: self.add(inner, opsets, at))
         if key in self._functions:
             function = self._functions[key]
             return self._expand(key, node, function, function.attribute_proto, opsets, origin)
@@ -169,14 +179,7 @@ class Translation:
             for name in (*template.input, *template.output):
                 if name not in names:
                     names[name] = self._target.fresh(name)
-            node = NodeProto(op_type=template.op_type, domain=template.domain, overload=template.overload)
-            node.input.extend(names[name] for name in template.input)
-            node.output.extend(names[name] for name in template.output)
-            for attribute in template.attribute:
-                if not attribute.ref_attr_name or attribute.ref_attr_name in given:
-                    node.attribute.append(given.get(attribute.ref_attr_name, attribute))
-                    node.attribute[-1].name = attribute.name
-            yield node
+            yield bound(template, names, self._target.fresh, given)
 
 
 def add_nodes(model: onnx.ModelProto, path: Path, target: NodeList, name_nodes: bool) -> None:

@@ -36,7 +36,7 @@ class Rewrite:
     """One node to change, with the means to put others before and after it."""
 
     def __init__(self, node: NamedNode, target: NodeList) -> None:
-        self.op = serving.name if (serving := find_serving(node.op)) else node.op
+        self.op = serving.name if (serving := find_serving(str(node.op))) else str(node.op)
         self.inputs = list(node.inputs)
         self.outputs = list(node.outputs)
         self.attrs = dict(node.attrs)
@@ -203,7 +203,7 @@ An op of another domain is listed as "domain.Name", with the opsets of that doma
 
 def add_upgraded(node: NamedNode, opset: int, target: NodeList) -> None:
     rewrite = Rewrite(node, target)
-    for changed, upgrade in UPGRADES.get(node.op, {}).items():
+    for changed, upgrade in UPGRADES.get(str(node.op), {}).items():
         if opset < changed:
             upgrade(rewrite)
     rewrite.finish()

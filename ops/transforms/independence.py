@@ -15,7 +15,7 @@ from ops.core.spec import Shape
 from ops.graph.trace import Step, Trace
 
 
-class _Broken(NamedTuple):
+class Broken(NamedTuple):
     """Stands for the stride of a value whose samples cannot be told apart."""
 
     step: Step
@@ -39,16 +39,16 @@ def sample_strides(trace: Trace, sources: Sequence[int], results: Sequence[int],
     if count < 2:
         values = (*sources, *(y for step in trace.steps_between(sources, results) for y in step.outputs))
         return {value: specs[value].size for value in values}
-    found = _carried(trace, {x: specs[x].size // count for x in sources if specs[x].size}, results, count)
+    found = carried(trace, {x: specs[x].size // count for x in sources if specs[x].size}, results, count)
     for value in results:
-        if isinstance(stride := found.get(value), _Broken):
+        if isinstance(stride := found.get(value), Broken):
             raise stride.error()
         if stride not in (None, specs[value].size // count):
-            raise _Broken(_mover(trace, value, found), "moves the samples away from axis 0").error()
+            raise Broken(_mover(trace, value, found), "moves the samples away from axis 0").error()
     return {value: stride for value, stride in found.items() if isinstance(stride, int)}
 
 
-def _mover(trace: Trace, value: int, found: Mapping[int, int | _Broken]) -> Step:
+def _mover(trace: Trace, value: int, found: Mapping[int, int | Broken]) -> Step:
     """The last step after which `value`'s samples do not come first."""
     while True:
         step = trace.steps[trace.maker[value]]
@@ -58,33 +58,33 @@ def _mover(trace: Trace, value: int, found: Mapping[int, int | _Broken]) -> Step
         value = same[0]
 
 
-def _carried(
-    trace: Trace, given: Mapping[int, int | _Broken], results: Sequence[int], count: int
-) -> dict[int, int | _Broken]:
+def carried(
+    trace: Trace, given: Mapping[int, int | Broken], results: Sequence[int], count: int
+) -> dict[int, int | Broken]:
     found = dict(given)
     for step in trace.steps_between(given, results):
         if placed := {k: found[x] for k, x in enumerate(step.inputs) if x is not None and x in found}:
             for value, stride in zip(step.outputs, _through(trace, step, placed, count), strict=True):
                 if stride is not None and trace.specs[value].size:
                     clashes = isinstance(stride, int) and found.get(value, stride) != stride
-                    found[value] = _Broken(step, _MIXES) if clashes else stride
+                    found[value] = Broken(step, _MIXES) if clashes else stride
     return found
 
 
-def _through(
-    trace: Trace, step: Step, placed: Mapping[int, int | _Broken], count: int
-) -> Sequence[int | _Broken | None]:
+def _through(trace: Trace, step: Step, placed: Mapping[int, int | Broken], count: int) -> Sequence[int | Broken | None]:
     call, strides = step.call, {k: stride for k, stride in placed.items() if isinstance(stride, int)}
     batching, each = call.op.batching, len(step.outputs)
     if len(strides) < len(placed):
-        return [next(stride for stride in placed.values() if isinstance(stride, _Broken))] * each
+        return [next(stride for stride in placed.values() if isinstance(stride, Broken))] * each
     if batching.keeps_order:
-        return [strides[0] if strides.keys() == {0} else _Broken(step, _MIXES)] * each
+        return [strides[0] if strides.keys() == {0} else Broken(step, _MIXES)] * each
+    if batching.inner:
+        return [Broken(step, _MIXES) if x is False else x for x in batching.inner(call.attrs, strides, count)]
     if batching.lanes:
         shapes = {k: trace.specs[x].shape for k, x in enumerate(step.inputs) if x is not None}
         if call.op.elementwise and {shapes[k] for k in strides} == {call.outputs[0].shape}:
             (stride, *others) = set(strides.values())
-            return [_Broken(step, _MIXES) if others else stride] * each
+            return [Broken(step, _MIXES) if others else stride] * each
         try:
             site = Site(call.op, call.inputs, call.outputs, call.attrs, data=functools.partial(trace.input_of, step))
             lanes = list(batching.lanes(site))
@@ -94,12 +94,12 @@ def _through(
             ways = {_way(shapes[k], _axis(lane.inputs, k), stride, count) for k, stride in strides.items()}
             if len(ways) == 1 and (way := ways.pop()):
                 return _along(step, lane, *way)
-        return [_Broken(step, _MIXES)] * each
+        return [Broken(step, _MIXES)] * each
     if call.op.decomposition is None:
-        return [_Broken(step, "does not declare that it keeps samples apart")] * each
+        return [Broken(step, "does not declare that it keeps samples apart")] * each
     inputs = [None if x is None else trace.marked(x) for x in step.inputs]
     outputs = trace.expand(call, inputs, step.origin)
-    inner = _carried(
+    inner = carried(
         trace, {x: strides[k] for k, x in enumerate(inputs) if x is not None and k in strides}, outputs, count
     )
     return [inner.get(value) for value in outputs]
@@ -117,10 +117,10 @@ def _way(shape: Shape, axis: int | None, stride: int, count: int) -> tuple[int, 
     return None if rest or shape[axis] % (run * count) else (shape[axis], run)
 
 
-def _along(step: Step, lane: Lane, length: int, run: int) -> list[int | _Broken]:
+def _along(step: Step, lane: Lane, length: int, run: int) -> list[int | Broken]:
     return [
         run * math.prod(spec.shape[axis:][1:])
         if (axis := _axis(lane.outputs, index)) is not None and spec.shape[axis] == length
-        else _Broken(step, _MIXES)
+        else Broken(step, _MIXES)
         for index, spec in enumerate(step.call.outputs)
     ]

@@ -69,7 +69,7 @@ _LOOP = Op(
 )
 
 
-def _ports(specs: Sequence[Spec]) -> tuple[Port, ...]:
+def ports_for(specs: Sequence[Spec]) -> tuple[Port, ...]:
     return tuple(Port(str(k), "", NAMES[spec.dtype], frozenset({spec.dtype})) for k, spec in enumerate(specs))
 
 
@@ -110,5 +110,5 @@ def looped(
         sum(step.call.flops for step in steps),
     )
     inputs = [*stacks.values(), *shared]
-    op = dataclasses.replace(_LOOP, inputs=_ports([trace.specs[x] for x in inputs]), outputs=_ports(body.results))
+    op = dataclasses.replace(_LOOP, inputs=ports_for([trace.specs[x] for x in inputs]), outputs=ports_for(body.results))
     return trace.add(op, inputs, {"body": body}, Origin())

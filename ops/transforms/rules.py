@@ -1,10 +1,10 @@
 """Each step's one derivative rule, applied on a trace. Forward mode and reverse mode both work from it."""
 
 import copy
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ops.core.call import Call, input_ports
+from ops.core.call import input_ports
 from ops.core.errors import FAILURES, OpError
 from ops.core.gradient import Expression, Forward, Wire
 from ops.core.registry import find, op_of
@@ -59,7 +59,7 @@ def _is_one_product(expression: Expression) -> bool:
 class Rules:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._recipes: dict[tuple[Call, tuple[bool, ...]], Recipe] = {}
+        self._recipes: dict[Hashable, Recipe] = {}
         self._expansions: dict[tuple[int, ...], Expansion] = {}
         self._hoists = False
 
@@ -94,18 +94,20 @@ class Rules:
             self._expansions[step.outputs] = Expansion(marks, outputs)
         return self._expansions[step.outputs]
 
-    def recipe(self, step: Step, flowing: tuple[bool, ...]) -> Recipe:
+    def recipe(self, step: Step, flowing: tuple[bool, ...], wanted: Collection[int] = ()) -> Recipe:
         """An expression for each input of the step, given whether a gradient arrives at each output."""
         call = step.call
-        if (call, flowing) not in self._recipes:
+        positions = None if call.op.elementwise else tuple(wanted)
+        if (key := (call, flowing, positions)) not in self._recipes:
             inputs = [wide(x) if isinstance(x, Spec) else x for x in call.inputs]
+            forward = Forward(inputs, [*map(wide, call.outputs)], call.attrs, flowing, positions)
             try:
-                made = gradient_expressions(call.op, Forward(inputs, [*map(wide, call.outputs)], call.attrs, flowing))
+                made = gradient_expressions(call.op, forward)
             except OpError as error:
                 raise step.origin.blame(error)  # noqa: B904
             padded = [*made, *[None] * (len(inputs) - len(made))]
-            self._recipes[call, flowing] = Recipe(padded, f"the gradient maker of {call.op.name}", call.attrs)
-        return self._recipes[call, flowing]
+            self._recipes[key] = Recipe(padded, f"the gradient maker of {call.op.name}", call.attrs)
+        return self._recipes[key]
 
     def is_diagonal(self, step: Step, position: int) -> bool:
         """Whether the expression for an input only scales each element of the gradient that arrives."""
@@ -129,8 +131,8 @@ class Rules:
         products = {k: trace.apply("Mul", gradient, trace.cast(slope, dtype)) for k, slope in slopes.items()}
         return products | self._emitted(step, arriving, [k for k in positions if k not in hoisted])
 
-    def _emitted(self, step: Step, arriving: Sequence[int | None], positions: Iterable[int]) -> dict[int, int]:
-        trace, recipe = self.trace, self.recipe(step, tuple([value is not None for value in arriving]))
+    def _emitted(self, step: Step, arriving: Sequence[int | None], positions: Collection[int]) -> dict[int, int]:
+        trace, recipe = self.trace, self.recipe(step, tuple([value is not None for value in arriving]), positions)
 
         def wired(wire: Wire) -> int | None:
             values = step.inputs if wire.role == "I" else step.outputs

@@ -31,7 +31,7 @@ def many_digits():
 def function_of(op, inputs, dtype, opset, attrs):
     names = [f"x{k}" for k in range(len(inputs))]
     domain = "ai.onnx.preview" if op == "FlexAttention" else ""
-    outputs = ["y", "state"] if op == "CausalConvWithState" else ["y"]
+    outputs = ["y", "state"] if op in ("CausalConvWithState", "LinearAttention") else ["y"]
     declared = [value(name, x.dtype, x.shape) for name, x in zip(names, inputs, strict=True)]
     call = helper.make_node(op, names, outputs, domain=domain, **attrs)
     proto = model([call], declared, [value("y", dtype)], opset=opset)
@@ -246,6 +246,32 @@ def test_every_element_of_a_window_is_accurate(op, opset, periodic, dtype):
         np.testing.assert_allclose(window.astype(float), expected, max(float(info.eps), 1e-15), tolerance)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scale", [1, 30])
+def test_log_cum_sum_exp(scale, dtype):
+    log = np.frompyfunc(mpmath.log, 1, 1)
+    check("LogCumSumExp", lambda x: log(exp(x).cumsum(1)), [noise(2, 4) * scale], dtype, axis=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_affine_grid(dtype):
+    def grid(theta, size):
+        rows, columns = (exact(2 * np.arange(n) + 1.0) / int(n) - 1 for n in size[2:])
+        points = np.stack(np.broadcast_arrays(columns, rows[:, None], 1), -1)
+        return np.stack([points @ matrix.T for matrix in theta])
+
+    check("AffineGrid", grid, [noise(2, 2, 3), [2, 1, 3, 5]], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_linear_attention(dtype):
+    def attended_linearly(q, k, v):
+        return (q @ k.swapaxes(1, 2) * np.tri(3, dtype=bool)) @ v / 2
+
+    arrays = [noise(1, 3, 4), noise(1, 3, 4, seed=1), noise(1, 3, 2)]
+    check("LinearAttention", attended_linearly, arrays, dtype, q_num_heads=1, kv_num_heads=1, update_rule="linear")
+
+
 def test_every_function_that_loads_is_checked_here():
     ours, expanded = {op.name for op in all_ops() if op.onnx}, set()
     for case in node_cases():
@@ -264,4 +290,6 @@ def test_every_function_that_loads_is_checked_here():
     assert expanded == {
         *("Attention", "FlexAttention", "CausalConvWithState", "CenterCropPad", "GeGLU", "SwiGLU", "GroupedMatMul"),
         *("MeanVarianceNormalization", "RotaryEmbedding", *(op for op, _ in WINDOWS)),
+        *("AffineGrid", "LinearAttention", "LogCumSumExp"),
+        *("Pack", "Unpack"),  # Of integers, which the node suite compares exactly.
     }

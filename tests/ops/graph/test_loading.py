@@ -41,7 +41,7 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
         node("Constant", "", "text", value=onnx.numpy_helper.from_array(np.array(["text"], object))),
     ]
     message = refusal(model(nodes, ["x"], ["y"], {"w": np.complex64(1)}, functions=[function]), tmp_path)
-    assert "lacks: Bernoulli, GRU, If, LSTM, Sqr, Unique, com.example.Relu." in message
+    assert "lacks: GRU, LSTM, Sqr, Unique, com.example.Relu." in message
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from onnx.reference import ReferenceEvaluator
 from scipy.special import softmax
 
 from ops.core.registry import all_ops
+from ops.onnx.control import CONTROL_OPS
 from ops.onnx.opsets import OLDEST_OPSET
 from tests.onnx_suite import assert_matches, node_cases, tensors_of
 from tests.ops.graph.building import by_onnxruntime, loaded, value
 
-OURS = {op.name for op in all_ops() if op.onnx}
+OURS = {op.name for op in all_ops() if op.onnx} | CONTROL_OPS
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
@@ -38,7 +39,9 @@ def chosen_cases():
         if not uses_our_ops(case):
             if case.name in expanded and not others:
                 yield case
-        elif others or opset_of(case) < onnx.defs.get_schema(first.op_type).since_version:
+        elif (
+            others or first.op_type in CONTROL_OPS or opset_of(case) < onnx.defs.get_schema(first.op_type).since_version
+        ):
             yield case
 
 

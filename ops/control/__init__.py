@@ -1,0 +1,1 @@
+"""Control flow inside models: branches, loops, and the sequences and optional values that pass through them."""
