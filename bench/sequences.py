@@ -1,4 +1,4 @@
-"""Networks without convolutions, with seeded random weights: transformers, a narrow, a recurrent and a graph network."""
+"""Seeded networks without convolutions: transformers, a narrow, a recurrent and a graph network."""
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +123,9 @@ class MessagePassing(nn.Module):
         self.register_buffer("senders", torch.randint(nodes, (edges,)))
         self.register_buffer("receivers", torch.randint(nodes, (edges,)))
         self.messages, self.updates = (
-            nn.ModuleList(nn.Sequential(nn.Linear(2 * width, width), nn.SiLU(), nn.Linear(width, width)) for _ in range(3))
+            nn.ModuleList(
+                nn.Sequential(nn.Linear(2 * width, width), nn.SiLU(), nn.Linear(width, width)) for _ in range(3)
+            )
             for _ in range(2)
         )
 

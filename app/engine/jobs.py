@@ -13,7 +13,7 @@ from ops.core.schema import Op, named_ports
 from ops.core.seeds import Seed
 from ops.core.spec import Spec
 from ops.graph.graph import Graph, NamedNode, Origin, build_graph, graph_of_op
-from ops.graph.plan import Plan, get_plan, plan_key
+from ops.graph.plan import Plan, get_plan, known_plan, plan_key
 from ops.graph.trace import Given
 from ops.graph.wanted import Key, Wanted
 from ops.runtime.budget import Budget
@@ -57,6 +57,9 @@ class Job:
 
     def plan_key(self) -> Hashable:
         return plan_key(self.graph, self.wanted, self.inputs, self.seeds, self.tangents)
+
+    def known_plan(self, key: Hashable) -> Plan | None:
+        return known_plan(self.graph, self.wanted, self.inputs, self.seeds, self.tangents, key)
 
     def plan(self, budget: Budget) -> Plan:
         try:

@@ -108,8 +108,8 @@ class Task(Generic[Answer]):
             self._read = self._request.read(self._claim)
         job, writer = self._read
         try:
-            cached = plans.get(job.plan_key())
-            plan = self._plan = cached or self._plan or self._make_plan(job)
+            cached = plans.get(key := job.plan_key())
+            plan = self._plan = cached or self._plan or job.known_plan(key) or self._make_plan(job)
             reply_bytes, work = self._admit(job, plan, writer)
             write = writer.prepare(job, plan)
             if cached and work <= INLINE_WORK:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import struct
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -69,6 +70,10 @@ class _Route(NamedTuple):
     slot: Slot | None
     table: bytes
     whole: bytes
+
+
+_is_contiguous = operator.attrgetter("flags.c_contiguous")
+_SPAN = struct.Struct("2q").pack
 
 
 def _box(kept: Shape, cut: tuple[slice, ...] = ()) -> bytes:
@@ -148,9 +153,32 @@ class Loop:
             self._run_in_pieces(route, (*arrays, *outputs), bool(code))
         return outputs
 
+    def for_any_shape(self, shape: Shape) -> Callable[[Sequence[Array]], list[Array]] | None:
+        """This loop for inputs of any one small shape in place of `shape`, and scalars. None if it cannot serve."""
+        if self._shape != shape or self._axes:
+            return self.run if not self._shape else None
+        kernel, dtypes = self._kernel, [spec.dtype for spec in self._outputs]
+        routes: list[tuple[int, _Route]] = []
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            is_flat = all(map(_is_contiguous, arrays))
+            if routes and is_flat:
+                lead, route = routes[0]
+                if code := route.slot and route.slot.ready():
+                    outputs = [np.empty(arrays[lead].shape, dtype) for dtype in dtypes]
+                    code.run_briefly((*arrays, *outputs), route.table, _SPAN(0, arrays[lead].size), kernel.parameters)
+                    return outputs
+            lead = max(range(len(arrays)), key=lambda k: arrays[k].ndim)
+            loop = Loop(kernel, arrays[lead].shape, [Spec(dtype, arrays[lead].shape) for dtype in dtypes])
+            if is_flat and not routes:
+                routes.append((lead, loop._route((), arrays, None)[0]))
+            return loop.run(arrays)
+
+        return run
+
     def _run_in_pieces(self, route: _Route, arrays: tuple[Array, ...], is_compiled: bool) -> None:
         threads, walk = self._threads(), route.walk
-        piece = BLOCK
+        piece = BLOCK // min(1 + self._kernel.evaluator.most_alive // 16, 4)
         if is_compiled:
             piece = min(
                 _EFFORT_PER_PIECE // self._kernel.effort, self._size // (4 * threads) if threads > 1 else self._size

@@ -89,6 +89,8 @@ class Graph:
     without_gradient: frozenset[str] = field(init=False)
     """The inputs that are read only where there is no gradient."""
     weight_specs: dict[int, Spec] = field(init=False)
+    is_elementwise: bool = field(init=False)
+    """Whether any shape will do, as long as all inputs have it or are scalars."""
 
     @property
     def subject(self) -> str:
@@ -97,6 +99,8 @@ class Graph:
 
     def __post_init__(self) -> None:
         self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}
+        bound = self.weights or self.declared
+        self.is_elementwise = not bound and all(node.op.elementwise and not node.op.validate for node in self.nodes)
         deciding, refusing, passing = (set[int | None]() for _ in range(3))
         for node in self.nodes:
             for (_, port), value in zip(named_ports(node.op.inputs, len(node.inputs)), node.inputs, strict=True):

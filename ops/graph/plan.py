@@ -18,6 +18,7 @@ from ops.graph.graph import Graph
 from ops.graph.lowering import lowered
 from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
+from ops.graph.resizing import Lines, place_of
 from ops.graph.trace import Given, Step, Trace
 from ops.graph.wanted import (
     Asked,
@@ -52,7 +53,7 @@ NO_TANGENTS: Mapping[Key, Given] = MappingProxyType({})
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Plan:
     program: Program
     feeds: tuple[DType, ...]
@@ -97,6 +98,7 @@ class Plan:
 
 
 plans: BoundedCache[Plan] = BoundedCache(CACHE_BYTES)
+_lines: Lines[Plan] = Lines()
 
 
 def _keyed(graph: Graph, name: str, given: Given) -> bool:
@@ -119,6 +121,25 @@ def plan_key(
     return tuple(key)
 
 
+def known_plan(
+    graph: Graph,
+    wanted: Wanted,
+    inputs: Mapping[str, Given],
+    seeds: Mapping[Key, Given],
+    tangents: Mapping[Key, Given],
+    key: Hashable,
+) -> Plan | None:
+    """The plan of this key if it takes no planning: an elementwise one follows from two others of its graph."""
+    if (place := place_of(graph, wanted, inputs, seeds, tangents)) is None or (line := _lines.get(place)) is None:
+        return None
+    like, (*cost, memory, work) = line.like, line.figures_at(place.size)
+    results = tuple([Spec(spec.dtype, place.shape) if spec.shape else spec for spec in like.results])
+    plan = Plan(line.program, like.feeds, like.names, results, Cost(*cost), memory, work)
+    if _lines.has_seen(key):
+        plans.put(key, plan, line.held)
+    return plan
+
+
 def get_plan(
     graph: Graph,
     wanted: Wanted,
@@ -130,14 +151,16 @@ def get_plan(
 ) -> Plan:
     """The plan from the cache, or a new one. It takes fewer directions at a time if that meets the memory limit."""
     key = plan_key(graph, wanted, inputs, seeds, tangents)
-    plan, thrift = plans.get(key), 1
+    plan, thrift = plans.get(key) or known_plan(graph, wanted, inputs, seeds, tangents, key), 1
     while plan is None or (plan.chunk > 1 and plan.memory > budget.max_memory):
         trace = Trace(graph, budget, seed)
         plan = make_plan(graph, trace, wanted, inputs, seeds, tangents=tangents, thrift=thrift)
         if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
             break
         if not trace.read_data:
-            plans.put(key, plan, trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes)
+            plans.put(key, plan, held := trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes)
+            if not plan.draws and (place := place_of(graph, wanted, inputs, seeds, tangents)):
+                _lines.learn(place, plan, plan.program, (*plan.cost, plan.memory, plan.work), held)
         thrift *= 8
     return plan
 

@@ -1,5 +1,6 @@
 """Steps turned into something that runs: formulas fused, buffers reused, values freed after their last use."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from ops.core.errors import FAILURES, OpError
 from ops.core.schema import Op
 from ops.core.spec import Shape, Spec
 from ops.formula.chain import extent_of
+from ops.formula.loop import Loop
 from ops.graph.fusion import grouped, loop_of, takeovers_of
 from ops.graph.graph import Origin
 from ops.graph.lifetimes import Lifetimes
@@ -61,7 +63,8 @@ class Program:
             if value in last_use and value not in register:
                 register[value] = len(register)
                 self._constants.append(_sealed(array))
-        count = len(register)
+        count, self._inputs = len(register), len(inputs)
+        self._loops: list[tuple[Loop, bool]] = []
 
         self._instructions: list[Instruction] = []
         scratch, written = [], []
@@ -82,6 +85,8 @@ class Program:
                         run = overwriting = functools.partial(loop.run, takeovers=takeovers)
                     if given and (takeovers := takeovers_of(sources, writes, specs, made | given)):
                         overwriting = functools.partial(loop.run, takeovers=takeovers)
+                else:
+                    self._loops.append((loop, any(specs[value].shape == call.shape for value in sources)))
                 reads, origin = sources, origin if len(group) == 1 else Origin()
                 scratch.append(loop.scratch_bytes())
             else:
@@ -100,6 +105,21 @@ class Program:
 
     def __len__(self) -> int:
         return len(self._instructions)
+
+    def for_any_shape(self, shape: Shape) -> "Program | None":
+        """The program for inputs of any one small shape in place of `shape`, and scalars. None if it cannot serve."""
+        first = self._inputs
+        shaped = {first + k for k, x in enumerate(self._constants) if x is not None and x.ndim}
+        if len(self._loops) < len(self) or not shaped.isdisjoint(self._results):
+            return None
+        program = copy.copy(self)
+        program._instructions = []
+        for instruction, (loop, has_shaped_source) in zip(self._instructions, self._loops, strict=True):
+            run = loop.for_any_shape(shape)
+            if run is None or not has_shaped_source or not shaped.isdisjoint(instruction.reads):
+                return None
+            program._instructions.append(instruction._replace(run=run, run_overwriting=run))
+        return program
 
     def run(self, arrays: Sequence[Array], overwrite: bool = False) -> list[Array]:
         registers: list[Any] = [*arrays, *self._constants]

@@ -264,3 +264,30 @@ def test_planning_running_and_jacobians_all_stop(budget):
     for plan in plans:
         with pytest.raises(AbandonedError):
             plan.run([normal(3)])
+
+
+@pytest.mark.parametrize("when", ["never", "at once"])
+@pytest.mark.parametrize("wanted", [VALUE, GRADIENT, GRADIENT._replace(wrt=("x",))], ids=["value", "all", "x"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [("Tanh", "x", "y")],
+        [("Exp", "k", "e"), ("Mul", "x e", "h"), ("Gelu", "h", "y")],
+        [("Floor", "x", "y")],
+        [("Add", "x k", "y")],
+        [("Neg", "x", "y")],
+        [("Exp", "k", "y")],
+    ],
+    ids=["op", "scalar", "zeros", "ones", "folded", "unread"],
+)
+def test_an_elementwise_plan_for_a_new_shape_is_that_of_a_graph_seen_for_the_first_time(nodes, wanted, when):
+    known = graph("x k", nodes, "y")
+    for shape in [(3,), (2, 5), (7, 1, 9), (70, 3), (1,), (0, 2), (), (5000,), (2, 5)]:
+        for x in (normal(*shape), normal(*shape[::-1]).T):
+            inputs = {"x": x, "k": normal(seed=1)}
+            plans = [planning.get_plan(g, wanted, inputs, {}, Budget()) for g in (known, graph("x k", nodes, "y"))]
+            assert len({(plan.results, plan.cost) for plan in plans}) == 1
+            assert plans[0].memory == pytest.approx(plans[1].memory, rel=0.1, abs=100)
+            with compiling(when):
+                actual, expected = ([(y.shape, y.tobytes()) for y in plan.run([*inputs.values()])] for plan in plans)
+            assert actual == expected

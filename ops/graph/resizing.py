@@ -1,0 +1,90 @@
+"""Small elementwise plans for shapes that are new: the same loops serve, and their prices grow in a straight line."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ops.core.spec import Shape, Spec
+from ops.formula.loop import BLOCK
+from ops.graph.graph import Graph
+from ops.graph.program import Program
+from ops.graph.trace import Given
+from ops.graph.wanted import Wanted
+from ops.runtime.cache import BoundedCache
+
+Like = TypeVar("Like")
+
+_CACHE_BYTES = 8 << 20
+_REMEMBERED_KEYS = 8192
+
+
+class Place(NamedTuple):
+    line: Hashable
+    """What the plans that differ only in their shape have in common."""
+    shape: Shape
+    size: int
+
+
+def place_of(graph: Graph, wanted: Wanted, *groups: Mapping[Any, Given]) -> Place | None:
+    """None unless the graph is elementwise, and each tensor has one small shape or is a scalar."""
+    if not graph.is_elementwise or wanted.jacobian or wanted.hessian or wanted.stacked:
+        return None
+    shape: Shape = ()
+    line: list[Hashable] = [graph.identity, wanted]
+    for group in groups:
+        line.append(len(group))
+        for name, x in group.items():
+            if not isinstance(x, (np.ndarray, Spec)) or (shape and x.shape and x.shape != shape):
+                return None
+            shape = shape or x.shape
+            line += (name, x.dtype, not x.shape)
+    # Past one block, scratch memory stops growing and planning no longer matters.
+    return Place(tuple(line), shape, size) if 1 < (size := math.prod(shape)) <= BLOCK else None
+
+
+class Line(NamedTuple, Generic[Like]):
+    like: Like
+    """One of its plans."""
+    program: Program
+    size: int
+    figures: tuple[int, ...]
+    """At that size."""
+    growth: list[int]
+    """Of each figure, over `span` more elements."""
+    span: int
+    held: int
+    """The bytes that a plan keeps alive."""
+
+    def figures_at(self, size: int) -> list[int]:
+        more, span = size - self.size, self.span
+        return [figure + growth * more // span for figure, growth in zip(self.figures, self.growth, strict=True)]
+
+
+class Lines(Generic[Like]):
+    def __init__(self) -> None:
+        self._lines: BoundedCache[Line[Like]] = BoundedCache(_CACHE_BYTES)
+        self._first: BoundedCache[tuple[int, tuple[int, ...]]] = BoundedCache(_CACHE_BYTES)
+        self._seen: set[int] = set()
+
+    def get(self, place: Place) -> Line[Like] | None:
+        return self._lines.get(place.line)
+
+    def learn(self, place: Place, like: Like, program: Program, figures: tuple[int, ...], held: int) -> None:
+        """Plans of two sizes make a line."""
+        size, earlier = self._first.get(place.line) or (place.size, figures)
+        if size == place.size:
+            self._first.put(place.line, (size, figures), held)
+        elif general := program.for_any_shape(place.shape):
+            growth = [now - then for now, then in zip(figures, earlier, strict=True)]
+            self._lines.put(place.line, Line(like, general, size, earlier, growth, place.size - size, held), held)
+
+    def has_seen(self, key: Hashable) -> bool:
+        """Whether this plan was asked for lately. Keeping every one would cost more than making it."""
+        if (code := hash(key)) in self._seen:
+            return True
+        if len(self._seen) >= _REMEMBERED_KEYS:
+            self._seen = set()
+        self._seen.add(code)
+        return False
