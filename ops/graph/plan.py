@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ops.core.call import input_ports
+from ops.core.call import WORK_PER_ELEMENT, input_ports
 from ops.core.errors import OpError
 from ops.core.schema import Cost, named_ports
 from ops.core.seeds import Seed
@@ -253,6 +253,8 @@ def make_plan(
     cost, drew = _cost(steps, trace, graph.weights), trace.key in trace.known
     keys = [] if trace.key is None or drew or not any(trace.key in step.inputs for step in steps) else [trace.key]
     program = lowered(graph, trace, [*feeds, *keys], results, optimisations)
+    # A result that is named again is computed once, but written each time.
+    repeated = sum((count - 1) * trace.specs[value].size for value, count in Counter(results).items())
     return Plan(
         program,
         tuple(trace.specs[value].dtype for value in feeds),
@@ -260,7 +262,7 @@ def make_plan(
         tuple(trace.specs[value] for value in results),
         cost,
         trace.memory + program.memory,
-        trace.work + program.work,
+        trace.work + program.work + WORK_PER_ELEMENT * repeated,
         batcher.largest_chunk,
         bool(keys),
         drew,
