@@ -3,6 +3,7 @@
 import numpy as np
 
 from ops import Array, DType
+from ops.formula import Values, fused
 from ops.library.indexing.places import Places
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UNSIGNED
 
@@ -14,6 +15,11 @@ _SPARSE = 32
 
 def _accumulator(combine: np.ufunc, dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT32 and combine in (np.add, np.multiply) else dtype
+
+
+@fused
+def _total(group: Values) -> Values:
+    return np.sum(group, 1, FLOAT64, keepdims=True)
 
 
 def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array, blank: bool = False) -> Array:
@@ -29,10 +35,15 @@ def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array
             combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))
             grid[row, :, column] = lane
         return target
-    values = np.ascontiguousarray(values)  # Or `take` would copy all of them for each batch.
     for positions, members in places.groups():
-        group = values.take(members, axis=1)
-        combined = group[:, 0] if len(members) == 1 else combine.reduce(group, axis=1, dtype=wide)
+        # `take` is faster, but would copy all of a strided array for each batch.
+        group = values.take(members, axis=1) if values.flags.c_contiguous else values[:, members]
+        if len(members) == 1:
+            combined = group[:, 0]
+        elif combine is np.add and wide == FLOAT64:
+            combined = _total(group)[:, 0]
+        else:
+            combined = combine.reduce(group, axis=1, dtype=wide)
         grid[:, positions] = combined if blank else combine(grid[:, positions], combined)
     return target
 

@@ -37,7 +37,9 @@ class Places(NamedTuple):
         """
         if not self.positions.size:
             return
-        order = np.argsort(self.positions)
+        # NumPy sorts 16-bit keys by their digits, in linear time.
+        is_short = self.grid[1] <= 1 << 16
+        order = np.argsort(self.positions.astype(np.uint16), kind="stable") if is_short else np.argsort(self.positions)
         starts, counts = _runs(self.positions[order])
         by_count = np.argsort(counts)
         starts, counts = starts[by_count], counts[by_count]
@@ -97,12 +99,21 @@ def elements_shape(shape: Shape, indices: Spec, axis: int) -> Shape:
     return indices.shape
 
 
+def _is_one_for_each_row(indices: Array) -> bool:
+    """Graph networks expand one index over all the features of a node. Whole rows move several times faster."""
+    first = indices[(slice(None), *[slice(1)] * (indices.ndim - 1))]
+    return not any(indices.strides[1:]) or bool((indices[0] == first[0]).all() and (indices == first).all())
+
+
 def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[slice, Places]]:
     """The places within slabs of the first axis, which are cut alike from the data and the indices to fit the cache."""
     if not indices.size:
         return
     axis %= len(shape)
     stride = math.prod(shape[axis + 1 :])
+    if axis == 0 and stride > 1 and indices.shape[1:] == shape[1:] and _is_one_for_each_row(indices):
+        yield slice(None), slice_places(shape, indices.reshape(len(indices), -1)[:, 0], 0)
+        return
     step = min(max(_SLAB // indices[0].size, 1), len(indices)) if axis else len(indices)
     offsets = np.zeros((), np.int64)
     for k, size in enumerate((step, *indices.shape[1:])):

@@ -162,3 +162,15 @@ def test_indices_are_checked_even_if_their_slices_are_empty(name, first, updates
     assert not run(name, np.ones(first), [[-3]], *updates, **attrs)[0].size
     with pytest.raises(OpError, match="needs indices from -3 to 2"):
         run(name, np.ones(first), [[3]], *updates, **attrs)
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_one_index_for_all_the_features_of_a_row(spoilt):
+    rng = np.random.default_rng(0)
+    indices = np.repeat(rng.integers(-9, 9, (40, 1)), 6, 1)
+    indices[-1, -1] = (indices[-1, -1] + spoilt) % 9
+    data, updates = rng.standard_normal((9, 6)), rng.standard_normal((40, 6))
+    expected = data.copy()
+    np.add.at(expected, (indices, np.arange(6)), updates)
+    np.testing.assert_allclose(run("ScatterElements", data, indices, updates, reduction="add")[0], expected)
+    np.testing.assert_array_equal(run("GatherElements", data, indices)[0], np.take_along_axis(data, indices, 0))
