@@ -12,6 +12,7 @@ import numpy as np
 from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
 from ops.core.formulas import converted, float_holding, row_axes, term_of_call
 from ops.core.gradient import Expression, Symbol
+from ops.core.methods import Method, Setting
 from ops.core.products import with_zero_winning
 from ops.core.schema import Op, Port, Rule, named_ports
 from ops.core.spec import Shape, Spec, Tensor, broadcast_shape
@@ -58,6 +59,7 @@ class Call:
     ) -> None:
         self.op = op
         self.derivatives = derivatives
+        self.method: Method | None = None
         self.inputs = (*inputs, *[None] * (len(op.inputs) - len(inputs)))
         self.attrs = attrs
         self.output_count = output_count
@@ -81,6 +83,13 @@ class Call:
 
     def _apply(self, rule: Rule) -> Any:
         return rule(*self.inputs, **self._named(rule))
+
+    def planned(self, setting: Setting) -> "Call":
+        """The same call, by the method that suits its place in a plan."""
+        assert self.op.method
+        call = Call(self.op, self.inputs, self.attrs, self.output_count, self.derivatives)
+        call.method = self.op.method(setting, *self.inputs, **self._named(self.op.method))
+        return call
 
     def symbols(self) -> list[Any]:
         """The inputs as a decomposition takes them. Half precision shows as float32, unless the op only moves data."""
@@ -227,17 +236,19 @@ class Call:
                 (3 if k < len(self.read) else 6) * x.size * widened(x.dtype).itemsize for k, x in enumerate(tensors)
             )
         if self.op.scratch:
-            return widening + self._measure(self.op.scratch) * (2 if widening else 1)
+            own = self.method.scratch if self.method else 0
+            return widening + self._measure(self.op.scratch) * (2 if widening else 1) + own
         return 0 if self.op.view else widening + 2 * sum(x.size * widened(x.dtype).itemsize for x in tensors)
 
     def _bound_kernel(self) -> Rule:
         named = self._named(self.op.kernel)
         kernel = functools.partial(self.op.kernel, **named) if named else self.op.kernel
+        planned = self.method.kernel if self.method else kernel
         if not (self.op.bilinear and self.derivatives):
-            return kernel
+            return planned
         ports = enumerate(input_ports(self.op, len(self.inputs)))
         addends = [k for k, port in ports if port.dtypes & FLOATS and not port.shape_only and k not in self.op.bilinear]
-        return with_zero_winning(kernel, self.op.bilinear, addends)
+        return with_zero_winning(planned, kernel, self.op.bilinear, addends)
 
     @functools.cached_property
     def shape(self) -> Shape:

@@ -65,6 +65,8 @@ class Options(TypedDict, total=False):
     """Draws a call of realistic size for the benchmark and the memory check."""
     moves_data: bool
     """The kernel does no arithmetic, so half precision reaches it unwidened."""
+    breaks_ties: bool
+    """Its result or its gradient depends on which elements are exactly equal, as with a maximum."""
     as_float: bool
     """Inputs of any dtype reach a formula as one float dtype that holds them all."""
 
@@ -88,6 +90,8 @@ class OpOptions(Options, total=False):
     """The result is the first input in another shape, which the plan then knows. It implies `view`."""
     bilinear: Collection[int]
     """The positions of the inputs that are multiplied together, and summed. In a derivative, zero wins among them."""
+    method: Rule
+    """Takes a `Setting` before the inputs, and gives the `Method` that the plan runs in place of the kernel."""
     decomposition: Rule
     """The op in other ops, written as a composite is. It stands in for `gradient`, and the kernel gives the value."""
 

@@ -10,11 +10,14 @@ from opserve.dtypes import FLOATS, Array
 Kernel = Callable[..., Array]
 
 
-def with_zero_winning(kernel: Kernel, factors: Collection[int], addends: Collection[int]) -> Kernel:
-    """The kernel, with each term that has a factor of 0 left out. That costs one look at a result without NaN."""
+def with_zero_winning(planned: Kernel, kernel: Kernel, factors: Collection[int], addends: Collection[int]) -> Kernel:
+    """The kernel, with each term that has a factor of 0 left out. That costs one look at a result without NaN.
+
+    `planned` computes that result, and may hold its own copy of a factor. `kernel` serves any other operands.
+    """
 
     def run(*arrays: Array | None) -> Array:
-        result = np.asarray(kernel(*arrays))
+        result = np.asarray(planned(*arrays))
         flat = result.ravel("K")
         if result.dtype not in FLOATS or not np.isnan(flat.dot(flat)):
             return result

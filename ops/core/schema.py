@@ -99,6 +99,8 @@ class Op:
     as_float: bool = False
     reshapes: bool = False
     bilinear: Collection[int] = ()
+    method: Rule | None = None
+    breaks_ties: bool = False
 
     def __repr__(self) -> str:
         return self.name

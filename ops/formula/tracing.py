@@ -153,7 +153,9 @@ def zero_wins_quotient(a: Values, b: Values) -> Values:
 
 def _reduction(kind: str, x: Tracer, axis: int | Sequence[int], dtype: Any = None, *, keepdims: bool = False) -> Tracer:
     term = term_of(x, None if dtype is None else np.dtype(dtype))
-    if not keepdims or term.dtype in HALVES or term.dtype.kind not in ("f" if kind == "sum" else "fiu"):
+    # NumPy sums narrow integers in a wider dtype.
+    widens = kind == "sum" and term.dtype.kind != "f" and term.dtype.itemsize < 8
+    if not keepdims or term.dtype in HALVES or term.dtype == BOOL or widens:
         raise UntraceableError(f"it takes a {kind} without keepdims, or of {term.dtype.name}")
     axes = tuple(np.atleast_1d(axis).tolist())
     return Tracer(make(kind, term.dtype, (term,), axes) if axes else term)

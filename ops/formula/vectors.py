@@ -151,6 +151,15 @@ class Lanes(NamedTuple):
             address = (f"<{self.width} x ptr>", self.code.let(f"getelementptr i8, ptr {pointer}, {kind} {offsets}"))
         return address, ("i32", "1"), (self.of(BOOL), self.mask or "splat (i1 1)")
 
+    def _spaced_out(self) -> list[int]:
+        """The shuffle that puts a zero after each lane."""
+        return [self.width if lane % 2 else lane // 2 for lane in range(2 * self.width)]
+
+    def _doubled(self) -> "Lanes":
+        """Twice the lanes, of which every other one exists."""
+        mask = self.shuffled(self.of(BOOL), self.mask or "splat (i1 1)", self._spaced_out())
+        return Lanes(self.code, 2 * self.width, mask)
+
     def load(self, dtype: DType, pointer: str, step: int | None, stride: str = "0") -> str:
         """Any alignment will do, and no byte outside the lanes that exist is touched."""
         if dtype == BOOL:
@@ -164,9 +173,7 @@ class Lanes(NamedTuple):
         if step == 1 and self.mask is None:
             return self.code.let(f"load {kind}, ptr {pointer}, align 1")
         if step == 2 and dtype.itemsize >= 4:
-            every_other = [self.width if lane % 2 else lane // 2 for lane in range(2 * self.width)]
-            mask = self.shuffled(self.of(BOOL), self.mask or "splat (i1 1)", every_other)
-            double = Lanes(self.code, 2 * self.width, mask)
+            double = self._doubled()
             return self.shuffled(double.of(dtype), double.load(dtype, pointer, 1), range(0, double.width, 2))
         name = (
             f"masked.load.{self._mangled(scalar)}.p0"
@@ -181,6 +188,9 @@ class Lanes(NamedTuple):
             value = self.code.let(f"zext {self.of(BOOL)} {value} to {self.of(dtype)}")
         if self.width == 1 or (step == 1 and self.mask is None):
             return self.code.do(f"store {self.of(dtype)} {value}, ptr {pointer}, align 1")
+        if step == 2 and dtype.itemsize >= 4:
+            double = self._doubled()
+            return double.store(dtype, self.shuffled(self.of(dtype), value, self._spaced_out()), pointer, 1)
         mangled = self._mangled(scalar_type(dtype))
         name = f"masked.store.{mangled}.p0" if step == 1 else f"masked.scatter.{mangled}.v{self.width}p0"
         self.code.call("void", name, (self.of(dtype), value), *self._access(pointer, step, stride))

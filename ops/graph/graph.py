@@ -10,6 +10,7 @@ from ops.core.errors import NotFoundError, OpError, Place, quoted, suggestion
 from ops.core.registry import find
 from ops.core.schema import Op, named_ports
 from ops.core.spec import Spec, spec_of
+from ops.graph.packings import Packings
 from opserve.dtypes import Array, DType
 
 
@@ -91,6 +92,7 @@ class Graph:
     weight_specs: dict[int, Spec] = field(init=False)
     is_elementwise: bool = field(init=False)
     """Whether any shape will do, as long as all inputs have it or are scalars."""
+    packings: Packings = field(init=False, default_factory=Packings)
 
     @property
     def subject(self) -> str:

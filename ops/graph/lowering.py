@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ops.graph.graph import Graph
 from ops.graph.marks import without_marks
+from ops.graph.methods import with_methods
 from ops.graph.program import Optimisations, Program
 from ops.graph.trace import Step, Trace
 from ops.graph.weights import reading_widened
@@ -18,7 +19,7 @@ def program_of(
     results: Sequence[int],
     optimisations: Optimisations,
 ) -> Program:
-    return Program(steps, trace.specs, inputs, constants, results, optimisations)
+    return Program(with_methods(steps, results, trace), trace.specs, inputs, constants, results, optimisations)
 
 
 def lowered(

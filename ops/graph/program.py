@@ -99,6 +99,8 @@ class Program:
             self._instructions.append(Instruction(run, overwriting, [register[x] for x in reads], frees, origin))
             written.append(writes)
         self._results = [register[value] for value in results]
+        self.methods = [(step.call.op.name, step.call.method.name) for step in steps if step.call.method]
+        """Each op that has several methods, with the one chosen."""
         self.work = sum(step.call.work for step in steps)
         self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""

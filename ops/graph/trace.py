@@ -59,6 +59,7 @@ class Trace:
     """Every value's Spec and the step that makes it. The backward pass is appended to the same trace."""
 
     def __init__(self, graph: Graph, budget: Budget, seed: Seed | None = None) -> None:
+        self.graph = graph
         self.budget = budget
         self.steps: list[Step] = []
         self.specs: dict[int, Spec] = dict(graph.weight_specs)

@@ -1,4 +1,4 @@
-"""A model's weights: kept in a form that kernels can recognise, with what follows from them computed once."""
+"""A model's weights: read-only, with what follows from them computed once."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from ops.runtime.budget import Budget
 from opserve.dtypes import FLOAT32, HALVES, Array, DType
 
 
-def as_weight(array: Array) -> Array:
-    """The array read-only and in memory of its own, by which a kernel can tell a weight from a request's data."""
+def read_only(array: Array) -> Array:
+    """The array in memory of its own, so that it is aligned and keeps nothing larger alive. No call can change it."""
     if array.base is not None:
         array = np.array(array, order="C")
     array.flags.writeable = False
@@ -42,7 +42,7 @@ def folded(graph: Graph, keep_nodes: bool) -> Graph:
         if not needed.isdisjoint(node.outputs) and (keep_nodes or not constant.issuperset(node.outputs)):
             nodes.append(node)
             needed.update(node.inputs)
-    weights = {value: as_weight(trace.value(value)) for value in needed & constant if value is not None}
+    weights = {value: read_only(trace.value(value)) for value in needed & constant if value is not None}
     return dataclasses.replace(graph, nodes=nodes[::-1], weights=weights)
 
 
@@ -55,7 +55,7 @@ def with_widened(graph: Graph) -> Graph:
     read = {value for node in graph.nodes if _widens_whole(node.op) for value in node.inputs}
     halves = [value for value, weight in graph.weights.items() if value in read and weight.dtype in HALVES]
     widened = {value: graph.size + index for index, value in enumerate(halves)}
-    copies = {copy: as_weight(converted(graph.weights[value], FLOAT32)) for value, copy in widened.items()}
+    copies = {copy: read_only(converted(graph.weights[value], FLOAT32)) for value, copy in widened.items()}
     return dataclasses.replace(graph, weights=graph.weights | copies, widened=widened, size=graph.size + len(copies))
 
 

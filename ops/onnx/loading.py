@@ -11,7 +11,7 @@ from ops.core.errors import OpError, quoted
 from ops.graph.graph import Graph, build_graph
 from ops.graph.model import Model, ModelError
 from ops.graph.stamps import Stamps, stamp_of
-from ops.graph.weights import as_weight, folded, with_widened
+from ops.graph.weights import folded, read_only, with_widened
 from ops.onnx.external import external_files
 from ops.onnx.finding import find_models, log_skipped
 from ops.onnx.nodes import add_nodes, opsets_of
@@ -95,7 +95,7 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
         dtype_of(tensor.data_type, f"The weight {quoted(tensor.name)}")
     declared = {name: declared_of(name, type_) for name, type_ in (outputs | inputs).items()}
 
-    stored = {name: as_weight(array) for name, array in target.weights.items()}
+    stored = {name: read_only(array) for name, array in target.weights.items()}
     graph = build_graph([*inputs], target.nodes, [*outputs], stored)
     for op, _, values, _, origin in graph.nodes:
         if len(values) > len(op.outputs) and not op.outputs[-1].variadic:

@@ -9,7 +9,7 @@ import onnx
 from ops.core.errors import quoted
 from ops.graph.graph import Declared
 from ops.graph.model import ModelError
-from ops.graph.weights import as_weight
+from ops.graph.weights import read_only
 from ops.onnx.external import read_external
 from opserve.dtypes import BY_ONNX_NUMBER, Array, DType
 
@@ -24,11 +24,11 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_file: Path
     if isinstance(tensor, onnx.TensorProto):
         dtype = dtype_of(tensor.data_type, f"The tensor {quoted(tensor.name)}")
         external = onnx.external_data_helper.uses_external_data(tensor)
-        return as_weight(read_external(tensor, dtype, model_file) if external else onnx.numpy_helper.to_array(tensor))
+        return read_only(read_external(tensor, dtype, model_file) if external else onnx.numpy_helper.to_array(tensor))
     values, indices = array_of(tensor.values, model_file), array_of(tensor.indices, model_file)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
-    return as_weight(dense)
+    return read_only(dense)
 
 
 def declared_of(name: str, type_: onnx.TypeProto) -> Declared:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ops.core.spec import Shape, Spec
-from opserve.dtypes import Array
+from opserve.dtypes import Array, DType
 
 
 @functools.lru_cache(maxsize=256)
@@ -39,6 +39,10 @@ def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
         return functools.partial(np.empty, spec.shape, spec.dtype)
     moved, restored = [spec.shape[axis] for axis in order], sorted(range(len(order)), key=order.__getitem__)
     return lambda: np.empty(moved, spec.dtype).transpose(restored)
+
+
+def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
+    return allocator(Spec(dtype, shape), order)()
 
 
 def cuts(shape: Shape, block: int, keepdims: bool = False) -> list[tuple[Any, ...]]:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from ops.graph.weights import as_weight
 from ops.inprocess import bind
 from ops.runtime import parallel, threads
+from tests.ops.library.stored import model
 
 PADDED = {"pads": [1] * 4}
 CALLS = {
@@ -27,6 +27,7 @@ CALLS = {
     "maxima": ("MaxPool", [(3, 20, 128, 128)], {"kernel_shape": [3, 3], "strides": [2, 2]}),
     "means": ("AveragePool", [(3, 20, 128, 128)], {"kernel_shape": [3, 3], "strides": [2, 2]}),
 }
+STORED = ("many tiles", "many filters")
 
 
 @pytest.fixture
@@ -41,8 +42,10 @@ def three_threads(monkeypatch):
 def test_threads_change_no_result(case, three_threads, monkeypatch):
     name, shapes, attrs = CALLS[case]
     rng = np.random.default_rng(0)
-    inputs = [as_weight(rng.standard_normal(shape, np.float32)) for shape in shapes]
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
     function = bind(name, inputs, attrs)
+    if case in STORED:
+        function = model((name, attrs, inputs.pop()))
     seeds = {0: rng.standard_normal(function.plan(inputs).results[0].shape, np.float32)}
     tracemalloc.start()
     divided = function.gradient(inputs, seeds)

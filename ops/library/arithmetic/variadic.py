@@ -64,7 +64,7 @@ def _extreme_gradient(call: Forward) -> Gradients:
     return [Node("ExtremeGradient", O(0), share, operand) for operand in operands]
 
 
-@pointwise("Max(data...) -> max", types={"T": NUMBERS}, gradient=_extreme_gradient, **_VARIADIC)
+@pointwise("Max(data...) -> max", types={"T": NUMBERS}, gradient=_extreme_gradient, breaks_ties=True, **_VARIADIC)
 def max_of(*data: Values) -> Values:
     """The largest of the inputs, with broadcasting. NaN wins, and ties share the gradient evenly.
 
@@ -74,7 +74,7 @@ def max_of(*data: Values) -> Values:
     return functools.reduce(np.maximum, data)
 
 
-@pointwise("Min(data...) -> min", types={"T": NUMBERS}, gradient=_extreme_gradient, **_VARIADIC)
+@pointwise("Min(data...) -> min", types={"T": NUMBERS}, gradient=_extreme_gradient, breaks_ties=True, **_VARIADIC)
 def min_of(*data: Values) -> Values:
     """The smallest of the inputs, with broadcasting. NaN wins, and ties share the gradient evenly.
 

@@ -11,9 +11,24 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ops import Array, Shape, checkpoint
-from ops.library.convolution.window import Axes, Axis, Index, allocate, overlap, window_counts, window_view
+from ops.core.methods import Packer
+from ops.library.convolution.window import (
+    Axes,
+    Axis,
+    Index,
+    added,
+    channels_first,
+    channels_last,
+    is_planar,
+    is_pointwise,
+    new_image,
+    overlap,
+    padded,
+    window_counts,
+    window_view,
+)
 from ops.library.linalg.multiplying import multiply_into
-from ops.runtime.layout import cuts
+from ops.runtime.layout import allocate, cuts
 from ops.runtime.parallel import divide
 from opserve.dtypes import FLOAT64
 
@@ -21,6 +36,7 @@ _PIECE = 1 << 19
 _ROWS_FOR_FULL_SPEED = 512
 _FEW_CHANNELS = 8
 _SHORT_ROW = 16
+_SMALL_MATRIX = 1 << 17
 _TERMS = 1024
 """The most positions that one product sums in the input's precision."""
 
@@ -39,8 +55,18 @@ def _joined(x: Array) -> Array:
     return x.transpose(1, 0, -1, *range(2, x.ndim - 1)).reshape(batch, group * channels, *spatial)
 
 
-def _order(rank: int, planar: bool) -> list[int]:
-    return [0, rank + 2, *range(1, rank + 2)] if planar else [*range(rank + 3)]
+def _matrices(w: Array, group: int, channels_inmost: bool, flipped: bool = False) -> Array:
+    """The filters as (group, filter, depth). Convolving with `flipped` ones transposes a convolution of stride 1."""
+    filters = w.reshape(group, -1, *w.shape[1:])
+    if flipped:
+        filters = np.flip(filters, tuple(range(3, filters.ndim))).swapaxes(1, 2)
+    cells = filters.transpose(0, 1, *range(3, filters.ndim), 2) if channels_inmost else filters
+    return np.ascontiguousarray(cells).reshape(*cells.shape[:2], -1)
+
+
+def _by_depth(w: Array, group: int, channels_inmost: bool, flipped: bool) -> Array:
+    """As (group, depth, filter), which is how BLAS reads a small factor fastest."""
+    return np.ascontiguousarray(_matrices(w, group, channels_inmost, flipped).mT)
 
 
 def _product(left: Array, right: Array, out: Array) -> None:
@@ -55,24 +81,17 @@ def _product(left: Array, right: Array, out: Array) -> None:
 class Unfolding:
     """The layout of one convolution's windows. `source` is the tensor that arrives, on either side of it."""
 
-    def __init__(self, source: Array, w_shape: Shape, axes: Axes, group: int) -> None:
+    def __init__(self, source: Array, w_shape: Shape, axes: Axes, group: int, is_stored: bool = False) -> None:
         self.axes, self.group, self.rank = axes, group, len(axes)
         self.positions = (group, len(source), *window_counts(axes))
         self.cell = w_shape[1:]
         self.depth = math.prod(self.cell)
         self.rows = piece_size(w_shape) // self.depth
-        self.pointwise = all(axis.kernel == axis.stride == 1 and axis.before == axis.after == 0 for axis in axes)
+        self.pointwise = is_pointwise(axes)
         few_channels = w_shape[1] < _FEW_CHANNELS
-        stays_planar = source.strides[1] != source.itemsize and axes[-1].windows >= _SHORT_ROW
-        self.planar = group > 1 or few_channels or stays_planar
-        # A network's first layer turns to channels-last, which costs nothing here and suits the layers after it.
-        self.planar_result = group > 1 or (stays_planar and not few_channels)
+        self.planar = few_channels or (is_planar(source) and axes[-1].windows >= _SHORT_ROW)
         # Whole runs of channels unfold fastest, but the weights must then be reordered to match.
-        self.channels_inmost = not self.planar and math.prod(self.positions) > 2 * w_shape[0]
-
-    def weight_matrix(self, w: Array) -> Array:
-        """As (group, filter, depth)."""
-        return (np.moveaxis(w, 1, -1) if self.channels_inmost else w).reshape(self.group, -1, self.depth)
+        self.channels_inmost = not self.planar and (is_stored or math.prod(self.positions) > 2 * w_shape[0])
 
     def weights_of(self, matrix: Array) -> Array:
         if self.channels_inmost:
@@ -80,27 +99,18 @@ class Unfolding:
         return matrix.reshape(-1, *self.cell)
 
     def zeros(self, sizes: Shape, like: Array) -> Array:
-        shape = (*self.positions[:2], *sizes, self.cell[0])
-        return allocate(shape, like.dtype, _order(self.rank, self.planar), zeroed=True)
+        image = new_image((*self.positions[:2], *sizes, self.cell[0]), like.dtype, self.planar)
+        image[...] = 0
+        return image
 
-    @property
-    def unpadded(self) -> bool:
-        return all(axis.before == 0 and axis.extent <= axis.size for axis in self.axes)
-
-    def padded(self, x: Array) -> Array:
+    def windows(self, x: Array) -> Array:
         image = _split(x, self.group)
-        if self.pointwise or (self.unpadded and self.planar != (x.strides[1] == x.itemsize)):
-            return image
-        padded = self.zeros(tuple(axis.extent for axis in self.axes), x)
-        inner, outer = overlap(self.axes)
-        padded[outer] = image[inner]
-        return padded
+        return window_view(image if self.pointwise else padded(image, self.axes, self.planar), self.axes)
 
     def indices(self, threads: int = 1) -> list[Index]:
         """Of the pieces. Each thread gets one, unless that leaves too few rows to pay for reading the weights."""
         share = max(-(-math.prod(self.positions) // threads), _ROWS_FOR_FULL_SPEED // 2)
-        found = cuts(self.positions, min(self.rows, share))
-        return [tuple(slice(at, at + 1) if isinstance(at, int) else at for at in cut) for cut in found]
+        return cuts(self.positions, min(self.rows, share), keepdims=True)
 
     def pieces(self, windows: Array, indices: Iterable[Index]) -> Iterator[tuple[Index, Array, Array]]:
         """Each piece's index, and a buffer for it seen both as windows and as (group, position, depth)."""
@@ -137,21 +147,37 @@ def _rows(piece: Array) -> Array:
     return piece.reshape(len(piece), -1, piece.shape[-1])
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, group: int, threads: int) -> Array:
-    unfolding = Unfolding(x, w.shape, axes, group)
-    weights = unfolding.weight_matrix(w).mT
-    y = allocate((*unfolding.positions, len(w) // group), x.dtype, _order(len(axes), unfolding.planar_result))
-    windows = window_view(unfolding.padded(x), axes)
+def mix_channels(x: Array, w: Array, packed: Packer, transposed: bool) -> Array:
+    """A convolution with windows of one cell, or its transpose. There is nothing to unfold."""
+    weights, image = w.reshape(w.shape[:2]), channels_last(x)
+    if not transposed:
+        weights = (
+            packed(_by_depth, w, 1, False, False)[0] if packed.is_stored and w.size <= _SMALL_MATRIX else weights.T
+        )
+    y = np.empty((*image.shape[:-1], weights.shape[1]), x.dtype)
+    images = (len(x),) if is_planar(x) and x.size > _SHORT_ROW * len(x) * x.shape[1] else ()
+    _product(image.reshape(*images, -1, x.shape[1]), weights, y.reshape(*images, -1, y.shape[-1]))
+    return channels_first(y)
+
+
+def convolve(x: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int, flipped: bool = False) -> Array:
+    w_shape: Shape = (group * w.shape[1], len(w) // group, *w.shape[2:]) if flipped else w.shape
+    unfolding = Unfolding(x, w_shape, axes, group, packed.is_stored)
+    form = (group, unfolding.channels_inmost, flipped)
+    weights = packed(_by_depth, w, *form) if packed.is_stored else _matrices(w, *form).mT
+    # Turning to channels-last costs nothing here, and suits the layers that follow.
+    batch, *counts = unfolding.positions[1:]
+    y = channels_first(new_image((batch, *counts, w_shape[0]), x.dtype, planar=False))
+    if unfolding.planar and w_shape[0] < _FEW_CHANNELS * group:
+        y = np.empty((w_shape[0], batch, *counts), x.dtype).swapaxes(0, 1)
+    windows, features = unfolding.windows(x), _split(y, group)
 
     def fill(indices: Iterator[Index]) -> None:
         for index, matrix in unfolding.unfold(windows, indices):
-            out = _rows(y[index])
-            _product(matrix, weights[index[0]], out)
-            if bias is not None:
-                out += bias.reshape(group, 1, -1)[index[0]]
+            _product(matrix, weights[index[0]], _rows(features[index]))
 
     divide(fill, unfolding.indices(threads), threads)
-    return _joined(y)
+    return y
 
 
 def _rounds(indices: list[Index], first: Axis, threads: int) -> list[list[list[Index]]]:
@@ -165,27 +191,30 @@ def _rounds(indices: list[Index], first: Axis, threads: int) -> list[list[list[I
     return [images]
 
 
-def spread(y: Array, w: Array, axes: Axes, group: int, threads: int) -> Array:
+def spread(y: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
-    unfolding = Unfolding(y, w.shape, axes, group)
-    weights, features = unfolding.weight_matrix(w), _split(y, group)
+    unfolding = Unfolding(y, w.shape, axes, group, packed.is_stored)
+    weights = packed(_matrices, w, group, True) if unfolding.channels_inmost else _matrices(w, group, False)
+    features, (inner, outer, borders) = _split(y, group), overlap(axes)
     x = unfolding.zeros(tuple(axis.size for axis in axes), y)
-    padded = x if unfolding.unpadded else unfolding.zeros(tuple(axis.extent for axis in axes), y)
-    windows = window_view(padded, axes)
+    canvas = unfolding.zeros(tuple(axis.extent for axis in axes), y) if borders else x[inner]
+    windows = window_view(canvas, axes)
+    overlapping = any((axis.kernel - 1) * axis.dilation >= axis.stride and axis.windows > 1 for axis in axes)
 
     def add(runs: Iterator[list[Index]]) -> None:
         for index, buffer, matrix in unfolding.pieces(windows, itertools.chain.from_iterable(runs)):
             _product(_rows(features[index]), weights[index[0]], matrix)
             piece = windows[index]
+            if not overlapping:
+                piece[...] = buffer
+                continue
             for part in unfolding.disjoint_parts(piece):
-                cells = piece[part]
-                cells += buffer[part]
+                added(piece[part], buffer[part], out=piece[part])
 
     for runs in _rounds(unfolding.indices(min(threads, group * len(y))), axes[0], threads):
         divide(add, runs, threads)
-    if padded is not x:
-        inner, outer = overlap(axes)
-        x[inner] = padded[outer]
+    if borders:
+        x[inner] = canvas[outer]
     return _joined(x)
 
 
@@ -195,7 +224,7 @@ def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Arr
     features = _split(y, group)
     long_sum = math.prod(unfolding.positions[1:]) > 16 * min(unfolding.rows, _TERMS)
     total = np.zeros((group, w_shape[0] // group, unfolding.depth), FLOAT64 if long_sum else x.dtype)
-    for index, matrix in unfolding.unfold(window_view(unfolding.padded(x), axes), unfolding.indices()):
+    for index, matrix in unfolding.unfold(unfolding.windows(x), unfolding.indices()):
         rows = _rows(features[index])
         for start in range(0, rows.shape[1], _TERMS):
             total[index[0]] += rows[:, start : start + _TERMS].mT @ matrix[:, start : start + _TERMS]

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, composite, op, require
 from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Symbol, Term
+from ops.core.methods import Method, Setting
 from ops.core.spec import require_shape
-from ops.library.convolution import columns
 from ops.library.convolution.convolution import Convolution
 from ops.library.convolution.stacking import Side, convolution_batching
 from ops.library.convolution.window import (
@@ -47,7 +45,13 @@ def _convolution(x: Shape, w: Shape, *, group: int, kernel_shape: Ints | None = 
 
 def _declared(check: Callable[..., Convolution], first: Side, second: Side, result: Side) -> dict[str, Any]:
     """The rules of an op that `check` reads as a convolution, with these sides as its inputs and its output."""
+
+    def method(setting: Setting, *inputs: Any, **attrs: Any) -> Method:
+        chosen = check(*inputs, **attrs).method(inputs[0].dtype, setting)
+        return chosen._replace(bias=2) if len(inputs) > 2 else chosen
+
     return {
+        "method": None if result == "filters" else method,
         "shape": lambda *inputs, **attrs: getattr(check(*inputs, **attrs), result),
         "flops": lambda *inputs, **attrs: check(*inputs, **attrs).flops,
         "work": lambda *inputs, **attrs: check(*inputs, **attrs).work,
@@ -128,14 +132,14 @@ def conv(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    return Convolution(x.shape, w.shape, axes, group).forward(x, w, b)
+    return Convolution(x.shape, w.shape, axes, group)(x, w, b)
 
 
 def _check_input_gradient(dy: Tensor, w: Tensor, *, input_shape: Ints, **attrs: Any) -> Convolution:
     spatial_sizes(input_shape, "input_shape")
     convolution = _convolution(input_shape, w.shape, cropping=True, **attrs)
     require_shape(dy, convolution.features, "dY")
-    return convolution
+    return convolution._replace(transposed=True)
 
 
 def _input_gradient_gradients(call: Forward) -> Gradients:
@@ -162,7 +166,7 @@ def conv_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(input_shape[2:], w.shape[2:], strides, dilations, pads, cropping=True)
-    return Convolution(input_shape, w.shape, axes, group).transposed(dy, w)
+    return Convolution(input_shape, w.shape, axes, group, transposed=True)(dy, w)
 
 
 def _check_weight_gradient(x: Tensor, dy: Tensor, *, kernel_shape: Ints, group: int, **window: Any) -> Convolution:
@@ -200,7 +204,7 @@ def conv_weight_gradient(
 ) -> Array:
     filters = (dy.shape[1], x.shape[1] // group, *kernel_shape)
     axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, cropping=True)
-    return columns.correlate(x, dy, filters, axes, group) if dy.size else np.zeros(filters, x.dtype)
+    return Convolution(x.shape, filters, axes, group).weight_gradient(x, dy)
 
 
 def _bias_shape(dy: Spec) -> Shape:
@@ -239,7 +243,8 @@ def _check_transpose(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Co
     if b is not None:
         require_shape(b, (w.shape[1] * group,), "B")
     window: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": (*before, *after), "cropping": True}
-    return _convolution((x.shape[0], w.shape[1] * group, *image), w.shape, group=group, **window)
+    convolution = _convolution((x.shape[0], w.shape[1] * group, *image), w.shape, group=group, **window)
+    return convolution._replace(transposed=True)
 
 
 def _transpose_gradients(call: Forward) -> Gradients:
@@ -279,7 +284,7 @@ def conv_transpose(
 ) -> Array:
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     output = {"output_padding": output_padding, "output_shape": output_shape}
-    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output).transposed(x, w, b)
+    return _check_transpose(x, w, b, auto_pad=auto_pad, group=group, **window, **output)(x, w, b)
 
 
 def _check_cropped(dy: Tensor, w: Tensor, **attrs: Any) -> Convolution:
@@ -309,4 +314,4 @@ def conv_transpose_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(dy.shape[2:], w.shape[2:], strides, dilations, pads, cropping=True)
-    return Convolution(dy.shape, w.shape, axes, group).forward(dy, w)
+    return Convolution(dy.shape, w.shape, axes, group)(dy, w)

@@ -1,19 +1,29 @@
-"""Convolution with one small filter for each channel. Being no matrix product, it runs along the channels."""
+"""Convolution with one small filter for each channel. It is no matrix product, but a formula over the windows."""
 
 import math
 
 import numpy as np
 
-from ops import Array, Shape, checkpoint
-from ops.library.convolution.columns import piece_size
-from ops.library.convolution.window import Axes, overlap, window_view
+from ops import Array, Shape, Values, checkpoint
+from ops.formula import fused
+from ops.library.convolution.window import (
+    Axes,
+    channels_first,
+    channels_last,
+    is_planar,
+    new_image,
+    padded,
+    phases,
+    window_counts,
+    window_view,
+)
 from ops.runtime.layout import cuts
-from ops.runtime.parallel import for_each
+from opserve.dtypes import FLOAT64
 
-SLOWDOWN = 16
-"""How much longer a flop takes here than in a matrix product."""
 _FEWEST_CHANNELS = 8
-_MOST_TAPS = 128
+_MOST_TAPS = 256
+LONGEST_SUM = 2048
+"""The most positions that one formula sums."""
 
 
 def applies(w_shape: Shape, group: int) -> bool:
@@ -21,37 +31,50 @@ def applies(w_shape: Shape, group: int) -> bool:
     return w_shape[:2] == (group, 1) and group >= _FEWEST_CHANNELS and few_taps
 
 
-def _padded_zeros(like: Array, axes: Axes) -> Array:
-    return np.zeros((len(like), *(axis.extent for axis in axes), like.shape[1]), like.dtype)
+def pack(w: Array) -> Array:
+    """The filters as (channel, *kernel), with the channels of one tap side by side in memory."""
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1)), -1, 0)
 
 
-def convolve(x: Array, w: Array, bias: Array | None, axes: Axes, threads: int) -> Array:
-    padded, (inner, outer) = _padded_zeros(x, axes), overlap(axes)
-    padded[outer] = np.moveaxis(x, 1, -1)[inner]
-    windows = window_view(padded, axes)
-    # At a stride of 1 a whole row is one run in memory, and meets the filters repeated to its length.
-    row = axes[-1]
-    repeats = row.windows if row.stride == 1 and row.windows * w.size <= piece_size(w.shape) else 1
-    runs = windows.reshape(*windows.shape[: len(axes)], -1, repeats * len(w), *w.shape[2:])
-    filters = np.tile(np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1)), repeats)
-    taps = "ijk"[: len(axes)]
-    y: Array = np.empty(runs.shape[: len(axes) + 2], x.dtype)
-    rows = math.prod(y.shape[:2])
-    pieces = cuts(y.shape[:2], -(-rows // threads))
-    for_each(lambda at: np.einsum(f"...c{taps},{taps}c->...c", runs[at], filters, out=y[at]), pieces, threads)
-    if bias is not None:
-        y += np.tile(bias, repeats)
-    return np.moveaxis(y.reshape(windows.shape[: y.ndim]), -1, 1)
+@fused
+def _weighted_sum(cells: Values, weights: Values, *, rank: int) -> Values:
+    return np.sum(cells * weights, tuple(range(-rank, 0)), keepdims=True)
 
 
-def spread(y: Array, w: Array, axes: Axes) -> Array:
-    """The adjoint of `convolve` in x."""
-    padded, (inner, outer) = _padded_zeros(y, axes), overlap(axes)
-    windows, features = window_view(padded, axes), np.ascontiguousarray(np.moveaxis(y, 1, -1))
-    for tap in np.ndindex(w.shape[2:]):
+@fused
+def _wide_sum_of_products(cells: Values, features: Values, *, rank: int) -> Values:
+    return np.sum(cells * features, tuple(range(rank + 1)), FLOAT64, keepdims=True)
+
+
+def _windows(x: Array, axes: Axes) -> Array:
+    return window_view(padded(channels_last(x), axes, is_planar(x)), axes)
+
+
+def convolve(x: Array, filters: Array, axes: Axes) -> Array:
+    """`filters` is packed."""
+    y = _weighted_sum(_windows(x, axes), filters, rank=len(axes))
+    return channels_first(y.reshape(y.shape[: x.ndim]))
+
+
+def spread(y: Array, filters: Array, axes: Axes) -> Array:
+    """The adjoint of `convolve` in x. The cells of each phase of the stride gather from `y` with their own taps."""
+    planar, rank = is_planar(y), len(axes)
+    x = new_image((len(y), *(axis.size for axis in axes), y.shape[1]), y.dtype, planar)
+    whole, parts = phases(axes)
+    if len(parts) < math.prod(min(axis.stride, axis.size) for axis in axes):
+        x[...] = 0
+    features = padded(channels_last(y), whole, planar)
+    for cells, taps, skipped, gathering in parts:
+        out = x[:, *cells, :, *[None] * rank]
+        _weighted_sum(window_view(features[:, *skipped], gathering), filters[:, *taps], rank=rank, out=out)
+    return channels_first(x)
+
+
+def correlate(x: Array, y: Array, axes: Axes) -> Array:
+    """The adjoint of `convolve` in w."""
+    windows, features = _windows(x, axes), channels_last(y)[..., *[None] * len(axes)]
+    total = np.zeros(windows.shape[x.ndim - 1 :], FLOAT64)
+    for cut in cuts((len(x), *window_counts(axes)), LONGEST_SUM, keepdims=True):
         checkpoint()
-        cells = windows[..., *tap]
-        cells += features * w[:, 0][..., *tap].copy()
-    x = np.zeros((len(y), *(axis.size for axis in axes), len(w)), y.dtype)
-    x[inner] = padded[outer]
-    return np.moveaxis(x, -1, 1)
+        total += _wide_sum_of_products(windows[cut], features[cut], rank=len(axes)).reshape(total.shape)
+    return total[:, None]

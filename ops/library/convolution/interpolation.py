@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ops import Array, checkpoint
-from ops.library.convolution.window import memory_order
+from ops.runtime.layout import memory_order
 from opserve.dtypes import FLOAT64, INT64
 
 _LONG_SUM = 256
@@ -117,7 +117,7 @@ class Stretch(NamedTuple):
 
 def take_along(cells: Array, x: Array, axis: int) -> Array:
     """`x.take`, keeping the order in memory."""
-    order = memory_order(x)
+    order = memory_order(x.strides)
     return x.transpose(order).take(cells, order.index(axis)).transpose(np.argsort(order))
 
 
@@ -125,7 +125,7 @@ def multiply_along(matrix: Any, x: Array, axis: int) -> Array:
     """A sparse matrix in rows times each line of `x` along `axis`."""
     checkpoint()
     dtype = FLOAT64 if np.diff(matrix.indptr).max() > _LONG_SUM else x.dtype
-    order = [axis, *(other for other in memory_order(x) if other != axis)]
+    order = [axis, *(other for other in memory_order(x.strides) if other != axis)]
     lines = np.ascontiguousarray(x.transpose(order), dtype)
     product: Array = matrix.astype(dtype) @ lines.reshape(len(lines), -1)
     return product.reshape(-1, *lines.shape[1:]).transpose(np.argsort(order))

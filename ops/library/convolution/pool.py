@@ -1,30 +1,28 @@
 """MaxPool, AveragePool and their global forms."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ops import Array, Draw, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, Stack, folding
-from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
+from ops.core.call import WORK_PER_CALL
 from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
 from ops.core.spec import require_shape
+from ops.formula import Values, fused
+from ops.formula.loop import scratch_of_rows
 from ops.library.adjoints import adjoint, alike, times_slopes
 from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
     AutoPad,
     Axes,
-    allocate,
     draw_window,
-    memory_order,
     slide,
     spatial_sizes,
     window_counts,
 )
-from ops.runtime.parallel import for_each, threads_for
 from ops.runtime.summation import wide_mean
 from opserve.dtypes import BY_NAME, FLOATS
 
@@ -46,27 +44,27 @@ def _pooled(shape: Shape, attrs: dict[str, Any]) -> Shape:
     return (*shape[:2], *window_counts(_axes(shape, attrs)))
 
 
-def _costs(separable: bool) -> dict[str, Any]:
-    """A separable kernel works on one axis at a time. Finding where the maxima are visits every cell of each window."""
+def _costs(finds_places: bool) -> dict[str, Any]:
+    """Pooling takes one axis at a time. To find places it starts with the last, even if that one grows."""
 
     def flops(first: Spec, *_: Spec, **attrs: Any) -> int:
         return math.prod(_pooled(attrs.get("input_shape", first.shape), attrs)) * math.prod(attrs["kernel_shape"])
 
     def largest(first: Spec, attrs: dict[str, Any]) -> int:
-        shape = attrs.get("input_shape", first.shape)
-        return max(math.prod(shape), math.prod(_pooled(shape, attrs)))
+        pooled = _pooled(shape := attrs.get("input_shape", first.shape), attrs)
+        stages = range(len(shape) + 1) if finds_places else (0, len(shape))
+        return max(math.prod((*shape[:stage], *pooled[stage:])) for stage in stages)
 
     def work(first: Spec, *_: Spec, **attrs: Any) -> int:
         axes = _axes(attrs.get("input_shape", first.shape), attrs)
         passes = sum(min(axis.kernel, axis.windows) for axis in axes)
         visits = sum(-(-min(axis.kernel, axis.size) // axis.stride) + 2 for axis in axes) * largest(first, attrs)
-        if not separable:
-            passes += min(math.prod(attrs["kernel_shape"]), math.prod(window_counts(axes)))
-            visits += flops(first, **attrs)
-        return 128 * visits + 4 * WORK_PER_CALL * passes
+        return (256 if finds_places else 128) * visits + 32 * WORK_PER_CALL * passes
 
     def scratch(first: Spec, *_: Spec, **attrs: Any) -> int:
-        return 32 * largest(first, attrs) + 48 * max(_pooled(attrs.get("input_shape", first.shape), attrs)[2:])
+        axes = _axes(attrs.get("input_shape", first.shape), attrs)
+        size, taps = largest(first, attrs), max(min(axis.kernel, axis.size) for axis in axes)
+        return 48 * (size + max(window_counts(axes))) + scratch_of_rows(size * taps, taps)
 
     return {"flops": flops, "work": work, "scratch": scratch}
 
@@ -81,18 +79,9 @@ def _large(draw: Draw) -> Sample:
     return Sample(draw.floats((1, 64, 112, 112)), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
 
 
-def _threads(x: Array) -> int:
-    """Together their pieces are no more than the whole, so they need no more scratch space."""
-    return threads_for(WORK_PER_ELEMENT * x.size)
-
-
-def _by_pieces(source: Array, sizes: Shape, compute: Callable[[Array], Array]) -> Array:
-    parts = pooling.pieces(source)
-    if len(parts) == 1:
-        return compute(source)
-    result = allocate((*source.shape[:2], *sizes), source.dtype, memory_order(source))
-    for_each(lambda part: np.copyto(result[part], compute(source[part])), parts, _threads(source))
-    return result
+@fused
+def _divided(total: Values, count: Values) -> Values:
+    return total / count
 
 
 def _max_stack(call: Stack) -> list[Term] | None:
@@ -108,8 +97,9 @@ def _max_stack(call: Stack) -> list[Term] | None:
     "storage_order: Flatten the spatial axes in column-major order for Indices.",
     types={"T": FLOATS | {BY_NAME["int8"], BY_NAME["uint8"]}},
     shape=lambda x, **attrs: [_pooled(x.shape, attrs)] * 2,
-    **_costs(separable=False),
+    **_costs(finds_places=True),
     onnx=True,
+    breaks_ties=True,
     gradient=Node("MaxPoolGradient", I(0), O(0), GO(0)),
     batch=folding()._replace(stack=_max_stack),
     example=Sample(_IMAGE, kernel_shape=[2, 2], strides=[2, 2]),
@@ -130,11 +120,11 @@ def max_pool(
 ) -> list[Array]:
     sizes = x.shape[2:]
     axes = slide(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    y = _by_pieces(x, window_counts(axes), lambda part: pooling.maxima(part, axes))
     if output_count == 1:
-        return [y]
+        return [pooling.maxima(x, axes)]
+    y, chosen = pooling.choices(x, axes)
     within = [math.prod(sizes[:k] if storage_order else sizes[k + 1 :]) for k in range(len(sizes))]
-    return [y, pooling.first_maxima(x, y, axes, [math.prod(x.shape[1:]), math.prod(sizes), *within])]
+    return [y, pooling.flat_indices(chosen, [math.prod(x.shape[1:]), math.prod(sizes), *within])]
 
 
 def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:
@@ -168,7 +158,7 @@ def _max_gradient_stack(call: Stack) -> Term | None:
     "MaxPoolGradient(X, Y, dY) -> dX",
     doc=f"Adds each element of dY at the first maximum of its window.\n{_DOC}",
     shape=_max_gradient_shape,
-    **_costs(separable=False),
+    **_costs(finds_places=True),
     gradient=_at_maxima,
     batch=folding("X", "Y", "dY")._replace(stack=_max_gradient_stack),
     gradient_of="MaxPool",
@@ -186,27 +176,14 @@ def max_pool_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    # Every piece is one stretch of this memory.
-    order = [0, *range(2, x.ndim), 1] if x.strides[1] == x.itemsize else range(x.ndim)
-    dx = allocate(x.shape, x.dtype, order, zeroed=True)
-    steps = [stride // dx.itemsize for stride in dx.strides]
-
-    def add(part: tuple[slice, slice]) -> None:
-        indices = pooling.first_maxima(x[part], y[part], axes, steps).transpose(order).ravel()
-        values = dy[part].transpose(order).ravel()
-        if indices.min() < 0:
-            indices, values = indices[indices >= 0], values[indices >= 0]
-        np.add.at(dx[part].transpose(order).reshape(-1, copy=False), indices, values)
-
-    for_each(add, pooling.pieces(x), _threads(x))
-    return dx
+    return pooling.spread_to_maxima(dy, pooling.choices(x, axes)[1], axes)
 
 
 @op(
     "AveragePool(X) -> Y",
     doc=f"The mean of each window, or 0 for one that holds only padding.\n{_DOC}",
     shape=lambda x, **attrs: _pooled(x.shape, attrs),
-    **_costs(separable=True),
+    **_costs(finds_places=False),
     onnx=True,
     gradient=lambda forward: Node("AveragePoolInputGradient", GO(0), input_shape=forward.inputs[0].shape),
     batch=folding(),
@@ -226,8 +203,7 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    counts = pooling.cell_counts(axes, count_include_pad, x.dtype)
-    return _by_pieces(x, counts.shape, lambda part: pooling.sums(part, axes) / counts)
+    return _divided(pooling.sums(x, axes), pooling.cell_counts(axes, count_include_pad, x.dtype))
 
 
 def _average_gradient_shape(dy: Spec, **attrs: Any) -> Shape:
@@ -240,7 +216,7 @@ def _average_gradient_shape(dy: Spec, **attrs: Any) -> Shape:
     "AveragePoolInputGradient(dY) -> dX",
     doc=f"Shares each element of dY evenly among the cells of its window.\n{_DOC}",
     shape=_average_gradient_shape,
-    **_costs(separable=True),
+    **_costs(finds_places=False),
     gradient=adjoint("AveragePool"),
     batch=folding(shape="input_shape"),
     gradient_of="AveragePool",
@@ -258,8 +234,7 @@ def average_pool_input_gradient(
     strides: Ints | None = None,
 ) -> Array:
     axes = slide(input_shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    counts = pooling.cell_counts(axes, count_include_pad, dy.dtype)
-    return _by_pieces(dy, input_shape[2:], lambda part: pooling.spread_sums(part / counts, axes))
+    return pooling.spread_sums(_divided(dy, pooling.cell_counts(axes, count_include_pad, dy.dtype)), axes)
 
 
 def _global_shape(shape: Shape, at: str = "X") -> Shape:
@@ -306,7 +281,7 @@ def global_average_pool_gradient(dy: Symbol, *, input_shape: Ints) -> Term:
     return Node("Expand", dy / math.prod(input_shape[2:]), input_shape)
 
 
-@op("GlobalMaxPool(X) -> Y", **_GLOBAL, gradient=Node("GlobalMaxPoolGradient", I(0), GO(0)))
+@op("GlobalMaxPool(X) -> Y", **_GLOBAL, breaks_ties=True, gradient=Node("GlobalMaxPoolGradient", I(0), GO(0)))
 def global_max_pool(x: Array) -> Array:
     """The largest element of each channel of each image. The first maximum gets the gradient."""
     return np.asarray(x.max(tuple(range(2, x.ndim)), keepdims=True))
@@ -328,6 +303,7 @@ def _at_global_maxima(call: Forward) -> Gradients:
     "GlobalMaxPoolGradient(X, dY) -> dX",
     shape=_global_max_gradient_shape,
     gradient=_at_global_maxima,
+    breaks_ties=True,
     batch=times_slopes(lambda call: call.inputs[1].shape, folding("X", "dY")),
     gradient_of="GlobalMaxPool",
 )

@@ -1,17 +1,19 @@
-"""The arithmetic of pooling. Windows are clipped to the image, so padding takes no memory and never wins a tie."""
+"""The arithmetic of pooling, as formulas over the windows of one axis at a time.
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+Windows are clipped to the image, so padding takes no memory and never wins a tie.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from ops import Array, DType, checkpoint
-from ops.library.convolution.window import Axes, Axis, allocate, memory_order
-from ops.runtime.summation import accurate_sum
+from ops import Array, DType, Values, checkpoint
+from ops.formula import fused
+from ops.library.convolution.window import Axes, Axis, Index, added
+from ops.runtime.layout import allocate, memory_order
 from opserve.dtypes import FLOAT64, FLOATS, INT64
 
-_PIECE = 1 << 19
 _LONG_SUM = 64
 
 
@@ -23,39 +25,85 @@ def _clipped(start: int, step: int, count: int, size: int) -> tuple[slice, slice
     return slice(first, stop), slice(begin, begin + (stop - first) * step, step)
 
 
-def _tap(axis: Axis, tap: int) -> tuple[slice, slice]:
-    """The windows whose cell number `tap` lies in the image, and those cells."""
-    return _clipped(tap * axis.dilation - axis.before, axis.stride, axis.windows, axis.size)
-
-
-def _window(axis: Axis, window: int) -> tuple[slice, slice]:
-    """The taps of one window that lie in the image, and their cells."""
-    return _clipped(window * axis.stride - axis.before, axis.dilation, axis.kernel, axis.size)
-
-
-def _passes(axis: Axis, position: int) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """Indices of windows and of their cells that cover an axis: tap by tap, or window by window if that is shorter."""
+def _passes(axis: Axis, position: int) -> Iterator[tuple[Index, Index]]:
+    """Indices of windows and of their cells, no cell twice: tap by tap, or window by window if that is shorter."""
     lead = (slice(None),) * position
     for k in range(min(axis.kernel, axis.windows)):
         checkpoint()
-        windows, cells = _tap(axis, k) if axis.kernel <= axis.windows else (slice(k, k + 1), _window(axis, k)[1])
+        if axis.kernel <= axis.windows:
+            windows, cells = _clipped(k * axis.dilation - axis.before, axis.stride, axis.windows, axis.size)
+        else:
+            windows = slice(k, k + 1)
+            _, cells = _clipped(k * axis.stride - axis.before, axis.dilation, axis.kernel, axis.size)
         if cells.start < cells.stop:
             yield (*lead, windows), (*lead, cells)
 
 
-def pieces(x: Array) -> list[tuple[slice, slice]]:
-    """Sets of whole planes of `x` that are close in memory and about fill the cache."""
-    batch, channels = x.shape[:2]
-    planes = max(_PIECE // max(math.prod(x.shape[2:]), 1), 1)
-    images, step = max(planes // channels, 1), channels if x.strides[1] == x.itemsize else planes
-    starts = itertools.product(range(0, batch, images), range(0, channels, step))
-    return [(slice(image, image + images), slice(channel, channel + step)) for image, channel in starts]
+def _runs(axis: Axis) -> Iterator[tuple[slice, int, int]]:
+    """Runs of windows that have the same taps in the image: the windows, their first cell and the number of taps."""
+    window = 0
+    while window < axis.windows:
+        checkpoint()
+        start = window * axis.stride - axis.before
+        first, stop = (min(max(-((start - edge) // axis.dilation), 0), axis.kernel) for edge in (0, axis.size))
+        # The run ends when the tap before its first enters the image, or its last one leaves.
+        crossings = [edge - start - (tap - 1) * axis.dilation for tap, edge in ((first, 0), (stop, axis.size)) if tap]
+        end = min([axis.windows, *(window - (-distance // axis.stride) for distance in crossings)])
+        yield slice(window, end), start + first * axis.dilation, stop - first
+        window = end
 
 
-def _resized(x: Array, position: int, size: int, value: float, dtype: DType) -> Array:
-    result = allocate((*x.shape[:position], size, *x.shape[position + 1 :]), dtype, memory_order(x))
-    result[...] = value
-    return result
+def _resized(x: Array, position: int, size: int, dtype: DType) -> Array:
+    return allocate((*x.shape[:position], size, *x.shape[position + 1 :]), dtype, memory_order(x.strides))
+
+
+def _reduced(
+    formula: Callable[..., object], sources: Sequence[Array], position: int, axis: Axis, empty: Sequence[np.generic]
+) -> list[Array]:
+    """The formula's results for each window along one axis. `empty` has those for a window of nothing but padding."""
+    lead = (slice(None),) * position
+    results = [_resized(sources[0], position, axis.windows, value.dtype) for value in empty]
+
+    def windows_of(x: Array, count: int, cell: int, taps: int) -> Array:
+        shape, strides = [*x.shape, taps], [*x.strides, axis.dilation * x.strides[position] if taps > 1 else 0]
+        shape[position], strides[position] = count, axis.stride * x.strides[position] if count > 1 else 0
+        return as_strided(x[*lead, cell:], shape, strides)
+
+    for windows, cell, taps in _runs(axis):
+        outputs = [y[*lead, windows, ..., None] for y in results]
+        if taps:
+            formula(*[windows_of(x, windows.stop - windows.start, cell, taps) for x in sources], out=outputs)
+        else:
+            for out, value in zip(outputs, empty, strict=True):
+                out[...] = value
+    return results
+
+
+@fused
+def _largest(cells: Values) -> Values:
+    return np.max(cells, -1, keepdims=True)
+
+
+@fused
+def _largest_and_first(cells: Values, places: Values) -> tuple[Values, Values]:
+    largest = np.max(cells, -1, keepdims=True)
+    holds_it = (cells == largest) | (cells != cells)
+    return largest, -np.max(np.where(holds_it, -places, np.iinfo(places.dtype).min), -1, keepdims=True)
+
+
+@fused
+def _total(cells: Values) -> Values:
+    return np.sum(cells, -1, keepdims=True)
+
+
+@fused
+def _wide_total(cells: Values) -> Values:
+    return np.sum(cells, -1, FLOAT64, keepdims=True)
+
+
+@fused
+def _added_where_chosen(total: Values, dy: Values, chosen: Values, places: Values) -> Values:
+    return total + np.where(chosen == places, dy, 0)
 
 
 def _shrinking_first(axes: Axes) -> list[tuple[int, Axis]]:
@@ -63,37 +111,72 @@ def _shrinking_first(axes: Axes) -> list[tuple[int, Axis]]:
     return sorted(enumerate(axes, 2), key=lambda entry: entry[1].windows > entry[1].size)
 
 
+def _lowest(dtype: DType) -> np.generic:
+    lowest: np.generic = dtype.type(-np.inf if dtype in FLOATS else np.iinfo(dtype).min)
+    return lowest
+
+
+def _places(size: int, position: int, rank: int) -> Array:
+    places = np.arange(size, dtype=np.int32 if size < 2**31 else INT64)
+    return places.reshape([size if axis == position else 1 for axis in range(rank)])
+
+
 def maxima(x: Array, axes: Axes) -> Array:
-    lowest = -np.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
     for position, axis in _shrinking_first(axes):
-        y = _resized(x, position, axis.windows, lowest, x.dtype)
-        for windows, cells in _passes(axis, position):
-            part = x[cells] if axis.kernel <= axis.windows else x[cells].max(position, keepdims=True)
-            np.maximum(y[windows], part, out=y[windows])
-        x = y
+        (x,) = _reduced(_largest, [x], position, axis, [_lowest(x.dtype)])
     return x
 
 
-def _sum_dtype(x: Array, axis: Axis) -> DType:
-    return FLOAT64 if min(axis.kernel, axis.windows) > _LONG_SUM else x.dtype
+def choices(x: Array, axes: Axes) -> tuple[Array, list[Array]]:
+    """The maxima, and for each axis the place along it of the first one, or -1.
+
+    The last axis is pooled first, so an earlier row wins a tie before an earlier column does.
+    """
+    chosen: list[Array] = []
+    for position, axis in reversed(list(enumerate(axes, 2))):
+        places = _places(axis.size, position, x.ndim)
+        x, first = _reduced(_largest_and_first, [x, places], position, axis, [_lowest(x.dtype), places.dtype.type(-1)])
+        chosen.insert(0, first)
+    return x, chosen
+
+
+def flat_indices(chosen: Sequence[Array], steps: Sequence[int]) -> Array:
+    """From `choices`, each maximum's index in the image times `steps`, or -1."""
+    index: list[Array] = list(np.indices(chosen[0].shape, sparse=True))
+    found = np.ones(chosen[0].shape, bool)
+    for position, places in enumerate(chosen, 2):
+        index[position] = places[*index].astype(INT64)
+        found &= index[position] >= 0
+        if not found.any():
+            break
+    return np.where(found, sum(places * step for places, step in zip(index, steps, strict=True)), -1)
+
+
+def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Axes) -> Array:
+    """The adjoint of taking the cells that `choices` found."""
+    for position, (axis, first) in enumerate(zip(axes, chosen, strict=True), 2):
+        dx, places = _resized(first, position, axis.size, dy.dtype), _places(axis.size, position, dy.ndim)
+        dx[...] = 0
+        for windows, cells in _passes(axis, position):
+            _added_where_chosen(dx[cells], dy[windows], first[windows], places[cells], out=dx[cells])
+        dy = dx
+    return dy
 
 
 def sums(x: Array, axes: Axes) -> Array:
     for position, axis in _shrinking_first(axes):
-        y = _resized(x, position, axis.windows, 0, _sum_dtype(x, axis))
-        for windows, cells in _passes(axis, position):
-            part = x[cells] if axis.kernel <= axis.windows else accurate_sum(x[cells], (position,), keepdims=True)
-            np.add(y[windows], part, out=y[windows])
-        x = y
+        formula, dtype = (_wide_total, FLOAT64) if min(axis.kernel, axis.size) > _LONG_SUM else (_total, x.dtype)
+        (x,) = _reduced(formula, [x], position, axis, [dtype.type(0)])
     return x
 
 
 def spread_sums(y: Array, axes: Axes) -> Array:
     """The adjoint of `sums`."""
     for position, axis in reversed(_shrinking_first(axes)):
-        x = _resized(y, position, axis.size, 0, _sum_dtype(y, axis))
+        x = _resized(y, position, axis.size, FLOAT64 if min(axis.kernel, axis.windows) > _LONG_SUM else y.dtype)
+        x[...] = 0
         for windows, cells in _passes(axis, position):
-            np.add(x[cells], y[windows], out=x[cells])
+            added(x[cells], y[windows], out=x[cells])
         y = x
     return y
 
@@ -113,58 +196,3 @@ def cell_counts(axes: Axes, with_padding: bool, dtype: DType) -> Array:
         inside = np.minimum(stop, axis.kernel) - np.maximum(first, 0)
         counts = np.multiply.outer(counts, np.maximum(inside, 1).astype(dtype))
     return counts
-
-
-def _offsets(counts: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
-    """A grid of positions. Those far out in the padding wrap around, and their sums inside the image still hold."""
-    offsets = np.array(start % 2**64, np.uint64)
-    for count, step in zip(counts, steps, strict=True):
-        offsets = np.add.outer(offsets, np.arange(count, dtype=np.uint64) * (step % 2**64))
-    return offsets.view(INT64)
-
-
-def first_maxima(x: Array, y: Array, axes: Axes, steps: Sequence[int]) -> Array:
-    """Where each window first holds its maximum `y`, as the index in `x` times `steps`, or -1 if it is all padding."""
-    by_taps = math.prod(axis.kernel for axis in axes) <= math.prod(y.shape[2:])
-    return (_first_by_taps if by_taps else _first_by_windows)(x, y, axes, steps)
-
-
-def _first_by_taps(x: Array, y: Array, axes: Axes, steps: Sequence[int]) -> Array:
-    kernel = [axis.kernel for axis in axes]
-    taps, order = math.prod(kernel), memory_order(y)
-    # Earlier taps score higher, so a running maximum of small integers finds the first without a branch.
-    best = allocate(y.shape, np.min_scalar_type(taps), order, zeroed=True)
-    hits = allocate(y.shape, best.dtype, order)
-    has_nan = np.isnan(y.max())
-    for number, tap in enumerate(itertools.product(*map(range, kernel))):
-        checkpoint()
-        windows, cells = ((..., *index) for index in zip(*map(_tap, axes, tap), strict=True))
-        hit = x[cells] == y[windows]
-        if has_nan:
-            hit |= np.isnan(x[cells])
-        hits[...] = 0
-        hits[windows] = hit.view(np.uint8)
-        hits *= taps - number
-        np.maximum(best, hits, out=best)
-    spatial = list(zip(axes, steps[2:], strict=True))
-    by_score = np.append(_offsets(kernel, [axis.dilation * step for axis, step in spatial]), 0)[::-1]
-    indices = by_score.take(best.transpose(order)).transpose(np.argsort(order))
-    indices += _offsets(y.shape[:2], steps[:2]).reshape(*y.shape[:2], *[1] * len(axes))
-    corner = -sum(axis.before * step for axis, step in spatial)
-    indices += _offsets(y.shape[2:], [axis.stride * step for axis, step in spatial], corner)
-    if not best.all():
-        indices[best == 0] = -1
-    return indices
-
-
-def _first_by_windows(x: Array, y: Array, axes: Axes, steps: Sequence[int]) -> Array:
-    indices = np.full(y.shape, -1, INT64)
-    planes = _offsets(y.shape[:2], steps[:2])
-    for window in np.ndindex(y.shape[2:]):
-        checkpoint()
-        cells = [_window(axis, k)[1] for axis, k in zip(axes, window, strict=True)]
-        if (part := x[:, :, *cells]).size:
-            found = np.unravel_index(part.reshape(*planes.shape, -1).argmax(-1), part.shape[2:])
-            places = ((at.start + k * at.step) * step for at, k, step in zip(cells, found, steps[2:], strict=True))
-            indices[(..., *window)] = planes + sum(places)
-    return indices

@@ -1,13 +1,16 @@
 """Where a sliding window stands on each spatial axis: the geometry that convolution and pooling share."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+import math
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ops import Array, Draw, DType, Ints, Shape, require
+from ops import Array, Draw, DType, Ints, Shape, Values, require
+from ops.formula import fused
+from ops.runtime.layout import allocate
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
@@ -113,15 +116,87 @@ def window_counts(axes: Axes) -> Shape:
     return tuple(axis.windows for axis in axes)
 
 
-def overlap(axes: Axes) -> tuple[Index, Index]:
-    """Where an image and its padded form, both (..., *spatial, channel), hold the same cells."""
-    inner, outer = [], []
-    for axis in axes:
+def is_pointwise(axes: Axes) -> bool:
+    return all(axis.kernel == 1 and axis.size == axis.windows == axis.extent and not axis.before for axis in axes)
+
+
+def is_planar(x: Array) -> bool:
+    """Whether each channel of (batch, channel, *spatial) lies apart in memory, and not each position."""
+    return x.strides[1] != x.itemsize
+
+
+def channels_last(x: Array) -> Array:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: Array) -> Array:
+    return x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def new_image(shape: Shape, dtype: DType, planar: bool) -> Array:
+    """An empty array of (outer, ..., channel). If `planar`, the channels come second in memory."""
+    return allocate(shape, dtype, [0, len(shape) - 1, *range(1, len(shape) - 1)]) if planar else np.empty(shape, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def overlap(axes: Axes) -> tuple[Index, Index, list[Index]]:
+    """Where an image and its padded form, both (..., *spatial, channel), hold the same cells, and the padding."""
+    inner, outer, borders = [], [], []
+    for position, axis in enumerate(axes):
         start = max(-axis.before, 0)
         stop = max(min(axis.size, axis.extent - axis.before), start)
         inner.append(slice(start, stop))
         outer.append(slice(start + axis.before, stop + axis.before))
-    return (..., *inner, slice(None)), (..., *outer, slice(None))
+        sides = ((0, start + axis.before), (stop + axis.before, axis.extent))
+        borders += [(..., slice(a, b), *[slice(None)] * (len(axes) - position)) for a, b in sides if a < b]
+    return (..., *inner, slice(None)), (..., *outer, slice(None)), borders
+
+
+def padded(image: Array, axes: Axes, planar: bool) -> Array:
+    """The cells of (outer, ..., *spatial, channel) that the windows cover, with zeros for those outside it."""
+    inner, outer, borders = overlap(axes)
+    if not borders and planar == (image.strides[-1] != image.itemsize):
+        return image[inner]
+    lead = image.shape[: -len(axes) - 1]
+    result = new_image((*lead, *[axis.extent for axis in axes], image.shape[-1]), image.dtype, planar)
+    for border in borders:
+        result[border] = 0
+    result[outer] = image[inner]
+    return result
+
+
+class Phase(NamedTuple):
+    """Cells of an image that lie whole strides apart, and so meet the same taps. Each field covers all axes."""
+
+    cells: tuple[slice, ...]
+    taps: tuple[slice, ...]
+    windows: tuple[slice, ...]
+    """The part of the padded grid of windows from which the cells gather."""
+    axes: Axes
+    """How they gather from it."""
+
+
+def _phases_along(axis: Axis) -> tuple[Axis, list[tuple[slice, slice, slice, Axis]]]:
+    common = math.gcd(axis.stride, axis.dilation)
+    period, gap = axis.stride // common, axis.dilation // common
+    found = []
+    for last_tap in range(max(axis.kernel - period, 0), axis.kernel):
+        window, cell = divmod(last_tap * axis.dilation - axis.before, axis.stride)
+        if count := len(range(cell, axis.size, axis.stride)):
+            taps = last_tap // period + 1
+            gathering = Axis(axis.windows, taps, 1, gap if taps > 1 else 1, window, 0, count)
+            found.append((slice(cell, None, axis.stride), slice(last_tap, None, -period), gathering))
+    before = max([own.before for *_, own in found], default=0)
+    extent = max([before - own.before + own.extent for *_, own in found], default=0)
+    whole = Axis(axis.windows, 1, 1, 1, before, 0, extent)
+    return whole, [(cells, taps, slice(before - own.before, None), own) for cells, taps, own in found]
+
+
+@functools.lru_cache(maxsize=256)
+def phases(axes: Axes) -> tuple[Axes, list[Phase]]:
+    """A transposed convolution as plain ones: how to pad the grid of windows, and each phase that meets a tap."""
+    whole, parts = zip(*map(_phases_along, axes), strict=True)
+    return whole, [Phase(*zip(*chosen, strict=True)) for chosen in itertools.product(*parts)]
 
 
 def window_view(padded: Array, axes: Axes) -> Array:
@@ -134,15 +209,10 @@ def window_view(padded: Array, axes: Axes) -> Array:
     return as_strided(padded, shape, (*padded.strides[:lead], *between, padded.strides[-1], *within))
 
 
-def memory_order(x: Array) -> list[int]:
-    """The axes of `x` from the outermost in memory to the innermost."""
-    return sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]) if x.shape[axis] > 1 else -np.inf)
-
-
-def allocate(shape: Shape, dtype: DType, order: Sequence[int], zeroed: bool = False) -> Array:
-    """A new array whose axes lie in memory in the given order."""
-    memory = (np.zeros if zeroed else np.empty)([shape[axis] for axis in order], dtype)
-    return memory.transpose(sorted(range(len(order)), key=order.__getitem__))
+@fused
+def added(a: Values, b: Values) -> Values:
+    """For a window's taps, whose runs in memory are too short for NumPy's own loop."""
+    return a + b
 
 
 def draw_window(draw: Draw) -> tuple[Shape, dict[str, Any]]:

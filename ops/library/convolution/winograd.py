@@ -1,163 +1,117 @@
-"""Winograd's 3×3 convolution, which makes a 4×4 or 2×2 block of results with 36 or 16 multiplications.
+"""Winograd's 3×3 convolution, which makes a 2×2 block of results with 16 multiplications in place of 36.
 
-A tile of the image and the filter are evaluated as polynomials at a few points on each axis, multiplied there, and
-interpolated back. That rounds up to five times as coarsely as the direct sum, and relative to the whole tile. So it
-serves only a model's stored float32 weights, and a convolution sent in a request always gets the direct sum.
+Each 4×4 tile of the image and each filter is transformed into 16 points. At each point the channels are summed by a
+matrix product, and the 16 sums are transformed back into the block. No result depends on a cell outside its own
+window. Larger blocks would save more, but there the other cells of a tile cancel only up to rounding.
 """
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ops import Array, Shape, checkpoint
-from ops.library.convolution.window import Axes, Index, window_counts
-from ops.library.reduction.stretching import stretch
+from ops import Array, Shape, Values, checkpoint
+from ops.formula import fused
+from ops.library.convolution.window import Axes, Index, channels_first, channels_last, padded, window_counts
 from ops.runtime import blas
 from ops.runtime.layout import cuts
-from ops.runtime.parallel import divide, even_slices, for_each, threads_for
+from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
-# For each side of a block, with infinity as the last point. Thirds round half as coarsely as the usual 0, ±1 and ±2.
-_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
-_TILES_AT_ONCE = 256
-_FILTERS_AT_ONCE = 64
+_POINTS = 16
+_FILTER_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], FLOAT32)
+_FEWEST_CHANNELS = 16
+_FEWEST_PRODUCTS = 8_000_000
+_PIECE = 1 << 19
+_TILES_FOR_FULL_SPEED = 128
+_PANEL = 64
 # Matrices that lie a power of 2 apart would compete for the same lines of the cache.
-_GAP = 16
+_GAP = 80
 
 
-class _Transforms(NamedTuple):
-    tile: Array
-    filter: Array
-    """For both axes at once. The others are for one."""
-    block: Array
+def _blocks(sizes: Shape) -> Shape:
+    return tuple(-(-size // 2) for size in sizes)
 
 
-@functools.cache
-def _transforms(side: int) -> _Transforms:
-    tile, kernel, block = (
-        np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
-        for terms in (side + 2, 3, side)
-    )
-    return _Transforms(*(m.astype(FLOAT32, "C") for m in (np.linalg.inv(tile).T, np.kron(kernel, kernel), block.T)))
+def pays(batch: int, w_shape: Shape, axes: Axes) -> bool:
+    """Whether the method applies, and is faster than the direct sum."""
+    plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and 0 <= a.before <= 2 >= a.after >= 0 for a in axes)
+    positions, tiles = (batch * math.prod(sizes) for sizes in (window_counts(axes), _blocks(window_counts(axes))))
+    large = min(w_shape[:2]) >= _FEWEST_CHANNELS and positions * math.prod(w_shape) >= _FEWEST_PRODUCTS
+    # Fetching a matrix of weights takes about as long as 10 more rows.
+    return len(axes) == 2 and plain and large and _POINTS * (tiles + 10) < 9 * (positions + 10)
 
 
-def _blocks(sizes: Shape, side: int) -> list[int]:
-    return [-(-size // side) for size in sizes]
+def _tiles_at_once(w_shape: Shape) -> int:
+    return max(_PIECE // (_POINTS * sum(w_shape[:2])), _TILES_FOR_FULL_SPEED)
 
 
-@functools.lru_cache(maxsize=256)
-def best_side(batch: int, w_shape: Shape, axes: Axes) -> int:
-    """The side of the block that is fastest, or 0 for the direct sum."""
-    plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and min(a.before, a.after) >= 0 for a in axes)
-    if len(axes) != 2 or not plain or not all(w_shape):
-        return 0
-    # Fetching the weights takes as long as 25 more positions.
-    costs: dict[int, float] = {0: 9 * (25 + batch * math.prod(window_counts(axes)))}
-    filters_as_tiles = 18 if blas.skips_packing() else 35
-    for side in _POINTS:
-        tiles = batch * math.prod(_blocks(window_counts(axes), side))
-        # Each side of a tile takes as long as 35 more channels.
-        costs[side] = (side + 2) ** 2 * (filters_as_tiles + tiles * (1 + 35 / w_shape[0] + 35 / w_shape[1]))
-    return min(costs, key=costs.__getitem__)
-
-
-def allowed(w: Array) -> bool:
-    """Only stored weights are both read-only and the owners of their memory."""
-    return w.dtype == FLOAT32 and w.base is None and not w.flags.writeable
-
-
-def scratch(batch: int, w_shape: Shape, axes: Axes, side: int) -> int:
+def scratch(w_shape: Shape, axes: Axes) -> int:
     """The elements that one piece holds at most."""
-    down, across = _blocks(tuple(max(axis.size, axis.windows) for axis in axes), side)
-    tiles, channels = min(batch * down * across, max(_TILES_AT_ONCE, across)), max(w_shape[:2])
-    return (side + 2) ** 2 * (3 * tiles * channels + _FILTERS_AT_ONCE * channels + _GAP)
+    tiles = max(_tiles_at_once(w_shape), axes[1].size, axes[1].windows)
+    return _POINTS * (2 * tiles * sum(w_shape[:2]) + 2 * _GAP)
 
 
-def _overlapping(x: Array, axis: int, side: int) -> Array:
-    """`axis` of a contiguous array cut into tiles, as two axes."""
-    shape, strides = list(x.shape), list(x.strides)
-    shape[axis : axis + 1] = (shape[axis] - 2) // side, side + 2
-    strides.insert(axis, side * strides[axis])
-    return np.ndarray(shape, x.dtype, x, 0, strides)
+def pack(w: Array, transposed: bool) -> Array:
+    """The filters as (point, panel, input channel, output channel of the panel)."""
+    taps = w[..., ::-1, ::-1].transpose(2, 3, 0, 1) if transposed else w.transpose(2, 3, 1, 0)
+    inputs, outputs = taps.shape[2:]
+    # Where BLAS reads small matrices in place, a narrow panel stays in the cache while all tiles pass.
+    width = _PANEL if blas.skips_packing() and outputs % _PANEL == 0 else outputs
+    panels = taps.reshape(3, 3, inputs, -1, width).swapaxes(2, 3).reshape(9, -1)
+    points: Array = np.kron(_FILTER_TO_POINTS, _FILTER_TO_POINTS) @ panels
+    return points.reshape(_POINTS, -1, inputs, width)
 
 
-def _region(x: Array, top: int, left: int, height: int, width: int) -> Array:
-    """A part of channels-last `x`, with zeros where it lies outside."""
-    region = np.zeros((len(x), height, width, x.shape[-1]), FLOAT32)
-    inside = x[:, max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-    region[:, max(-top, 0) :, max(-left, 0) :][:, : inside.shape[1], : inside.shape[2]] = inside
-    return region
+def _on_both_axes(transform: Callable[..., Sequence[Values]], square: Sequence[Values]) -> list[Values]:
+    rows = [transform(*square[start : start + 4]) for start in range(0, _POINTS, 4)]
+    columns = [transform(*column) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]
 
 
-def _evaluated(region: Array, side: int) -> Array:
-    """The tiles at each pair of points, as (point, point, batch, down, across, channel)."""
-    transform = _transforms(side).tile
-    rows = transform @ _overlapping(region.reshape(*region.shape[:2], -1), 1, side)
-    columns = _overlapping(rows.reshape(*rows.shape[:3], *region.shape[2:]), 3, side)
-    batch, down, points, across, _, channels = columns.shape
-    tiles = np.empty((points, points, batch, down, across, channels), FLOAT32)
-    np.matmul(transform, columns, out=tiles.transpose(2, 3, 0, 4, 1, 5))
-    return tiles
+@fused
+def _tile_to_points(*cells: Values) -> list[Values]:
+    return _on_both_axes(lambda a, b, c, d: (a - c, b + c, c - b, d - b), cells)
 
 
-def _multiplied(tiles: Array, w: Array, side: int, transposed: bool) -> Array:
-    """The tiles times the filters, which are transformed a few at a time."""
-    transform = np.asfortranarray(_transforms(side).filter[:, :: -1 if transposed else 1])
-    taps = w.reshape(*w.shape[:2], 9).transpose((0, 2, 1) if transposed else (1, 2, 0))
-    channels, _, filters = taps.shape
-    values = tiles.reshape(len(transform), -1, channels)
-    points, count, _ = values.shape
-    products = np.empty((points, count, filters), FLOAT32)
-    step = min(_FILTERS_AT_ONCE, filters)
-    parts = even_slices(count, -(-count * channels * step // blas.UNPACKED) if blas.skips_packing() else 1)
-
-    def multiply(starts: Iterator[int]) -> None:
-        buffer = np.empty((points, channels * step + _GAP), FLOAT32)[:, _GAP:].reshape(points, channels, step)
-        for start in starts:
-            checkpoint()
-            some, evaluated = slice(start, start + step), buffer[..., : filters - start]
-            np.matmul(transform, taps[..., some], out=evaluated.swapaxes(0, 1))
-            for part in parts:
-                np.matmul(values[:, part], evaluated, out=products[:, part, some])
-
-    divide(multiply, range(0, filters, step), threads_for(2 * values.size * filters))
-    return products.reshape(*tiles.shape[:-1], filters)
+@fused
+def _points_to_block(*points: Values) -> list[Values]:
+    return _on_both_axes(lambda a, b, c, d: (a + b + c, b - c + d), points)
 
 
-def _interpolate(products: Array, side: int, out: Array) -> None:
-    transform = _transforms(side).block
-    by_column = products.reshape(*products.shape[:2], -1).swapaxes(0, 1)
-    rows = (transform @ by_column).reshape(len(products), side, *products.shape[2:])
-    np.matmul(transform, rows.transpose(2, 3, 1, 4, 0, 5), out=out.reshape(*out.shape[:3], -1, side, rows.shape[-1]))
+def _at_points(shape: Shape) -> Array:
+    return np.empty((_POINTS, math.prod(shape) + _GAP), FLOAT32)[:, _GAP:].reshape(_POINTS, *shape)
 
 
-def convolve(
-    x: Array, w: Array, bias: Array | None, axes: Axes, side: int, transposed: bool, threads: int
-) -> Array | None:
-    """The convolution or its adjoint in x. None if it is not finite, as an infinity here spoils its whole tile."""
-    vertical, horizontal = (axis.mirrored() if transposed else axis for axis in axes)
-    down, across = _blocks((vertical.windows, horizontal.windows), side)
-    image, filters = x.transpose(0, 2, 3, 1), w.shape[int(transposed)]
-    y = np.empty((len(x), down, side, across * side * filters), FLOAT32)
-    biases = None if bias is None else bias[None].repeat(side * across, 0).ravel()
-    squares = []
+def _multiplied(tiles: Array, filters: Array) -> Array:
+    _, panels, inputs, width = filters.shape
+    products = _at_points((*tiles.shape[1:-1], panels * width))
+    rows, out = tiles.reshape(_POINTS, 1, -1, inputs), products.reshape(_POINTS, -1, panels, width).swapaxes(1, 2)
+    threads = threads_for(2 * products.size * inputs)
+    for_each(lambda some: np.matmul(rows[some], filters[some], out=out[some]), even_slices(_POINTS, threads), threads)
+    return products
+
+
+def convolve(x: Array, filters: Array, axes: Axes, threads: int) -> Array:
+    """`filters` is packed. An infinity may give NaN in the windows that hold it."""
+    (height, width), outputs = window_counts(axes), filters.shape[1] * filters.shape[3]
+    down, across = _blocks((height, width))
+    image, y = channels_last(x), np.empty((len(x), 2 * down, 2 * across, outputs), FLOAT32)
 
     def fill(cut: Index) -> None:
-        images, rows = (slice(cut[0], cut[0] + 1), cut[1]) if len(cut) == 2 else (cut[0], slice(0, down))
-        out, top = y[images, rows], side * rows.start - vertical.before
-        region = _region(image[images], top, -horizontal.before, side * out.shape[1] + 2, side * across + 2)
-        _interpolate(_multiplied(_evaluated(region, side), w, side, transposed), side, out)
-        if biases is not None:
-            stretch(np.add, out, biases, out)
-        squares.append(np.vdot(out, out))
+        checkpoint()
+        images, band = cut if len(cut) == 2 else (*cut, slice(0, down))
+        out = y[images, 2 * band.start : 2 * band.stop]
+        rows, columns = out.shape[1:3]
+        vertical = axes[0]._replace(before=axes[0].before - 2 * band.start, windows=rows)
+        region = padded(image[images], (vertical, axes[1]._replace(windows=columns)), planar=False)
+        cells = [region[:, i : i + rows : 2, j : j + columns : 2] for i in range(4) for j in range(4)]
+        tiles = _at_points(cells[0].shape)
+        _tile_to_points(*cells, out=list(tiles))
+        _points_to_block(*_multiplied(tiles, filters), out=[out[:, i::2, j::2] for i in range(2) for j in range(2)])
 
-    # Each piece transforms all the filters, so with few tiles the threads divide the filters instead.
-    share = -(-len(x) * down // threads) if len(x) * down * across > filters else len(x) * down
-    for_each(fill, cuts((len(x), down), max(min(_TILES_AT_ONCE // across, share), 1)), threads)
-    if not all(map(math.isfinite, squares)):
-        return None
-    cropped = y.reshape(len(x), down * side, -1, filters)[:, : vertical.windows, : horizontal.windows]
-    return np.ascontiguousarray(cropped).transpose(0, 3, 1, 2)
+    # Each piece reads all the filters, so with few tiles the threads divide the points instead.
+    tiles = len(x) * down * across
+    count = max(-(-tiles // _tiles_at_once((outputs, x.shape[1]))), threads if tiles > outputs else 1)
+    for_each(fill, cuts((len(x), down), -(-len(x) * down // count), keepdims=True), threads)
+    return channels_first(np.ascontiguousarray(y[:, :height, :width]))

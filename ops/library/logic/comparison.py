@@ -15,7 +15,7 @@ _COMPARISON: dict[str, Any] = {
 }
 
 
-@pointwise("Equal(A, B) -> C: bool", types={"T": ALL}, **_COMPARISON)
+@pointwise("Equal(A, B) -> C: bool", types={"T": ALL}, breaks_ties=True, **_COMPARISON)
 def equal(a: Values, b: Values) -> Values:
     """Whether A = B, with broadcasting. NaN equals nothing."""
     return a == b

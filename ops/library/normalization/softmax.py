@@ -75,7 +75,9 @@ def log_softmax_gradient(y: Values, dy: Values, *, axis: int = -1) -> Values:
     return through_log_softmax(y, dy, axes=(axis,))
 
 
-@op("Hardmax(input) -> output", onnx=True, batch=along(axes="axis"), gradient=STEP, **_options("axis"))
+@op(
+    "Hardmax(input) -> output", onnx=True, batch=along(axes="axis"), gradient=STEP, breaks_ties=True, **_options("axis")
+)
 def hardmax(x: Array, *, axis: int = -1) -> Array:
     """1 at the first largest element along an axis, and 0 elsewhere.
 

@@ -37,7 +37,7 @@ def _shared_among_ties(x: Values, y: Values, dy: Values, *, axes: Axes) -> Value
     return np.where(chosen, dy / ties, 0)
 
 
-@reduction("ReduceMax", reads="XY", types=ALL, work=1024, scratch=0)
+@reduction("ReduceMax", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True)
 def reduce_max(x: Array, axes: Axes) -> Array:
     """The largest element along axes.
 
@@ -52,7 +52,7 @@ def reduce_max_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
     return _shared_among_ties(x, y, dy, axes=axes)
 
 
-@reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0)
+@reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True)
 def reduce_min(x: Array, axes: Axes) -> Array:
     """The smallest element along axes.
 
@@ -94,6 +94,7 @@ def _declare_position(name: str, extreme: str, find: Callable[..., Array]) -> No
         types={"T": NUMBERS},
         onnx=True,
         shape=_position_shape,
+        breaks_ties=True,
         batch=along(axes="axis"),
         work=lambda data: 1024 * data.size,
         example=Sample([[1.0, 5.0, 3.0], [6.0, 2.0, 4.0]], axis=1, keepdims=False),

@@ -52,6 +52,7 @@ def _best(rows: Array, count: int, largest: bool) -> Array:
     onnx=True,
     decides_shape=["K"],
     shape=_shapes,
+    breaks_ties=True,
     work=lambda x, k, *, axis: 1024 * x.size * (2 + x.shape[axis].bit_length()),
     scratch=lambda x, k: 64 * x.size,
     gradient=lambda forward: Node("TopKGradient", GO(0), O(1), shape=forward.inputs[0].shape),

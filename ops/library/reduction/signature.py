@@ -80,6 +80,7 @@ def reduction(
     work: int = 1024,
     scratch: int = 6,
     domain: Interval = (-2.0, 2.0),
+    breaks_ties: bool = False,
 ) -> Callable[[Reducer], Reducer]:
     """Declare a Reduce op over a function of the data and the axes, whose result may keep them or not.
 
@@ -109,6 +110,7 @@ def reduction(
             ),
             gradient=gradient,
             batch=_BATCH,
+            breaks_ties=breaks_ties,
             example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], keepdims=False),
             samples=functools.partial(_samples, domain),
             large=lambda draw: Sample(draw.floats((1024, 1024), *domain), [1]),

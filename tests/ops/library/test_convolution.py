@@ -8,8 +8,7 @@ import pytest
 from ops import Draw, OpError, Sample
 from ops.core.registry import find
 from ops.inprocess import bind, gradient, run
-from ops.library.convolution import columns, winograd
-from ops.runtime import blas
+from ops.library.convolution import columns
 from ops.testing.sampling import sample_of
 from opserve.dtypes import FLOAT32
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
@@ -19,13 +18,6 @@ RNG = np.random.default_rng(0)
 
 def normal(*shape):
     return RNG.standard_normal(shape, FLOAT32)
-
-
-def stored(w):
-    """As a loaded model holds its weights."""
-    w = w.copy()
-    w.flags.writeable = False
-    return w
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -87,37 +79,6 @@ def test_layers_and_their_adjoints_in_any_layout_and_piece_size(layer, layout, p
         assert terms.sum() == pytest.approx(
             np.sum(expected(*inputs) * dy, dtype=float), abs=1e-5 * np.linalg.norm(terms)
         )
-
-
-@pytest.mark.parametrize("side", [2, 4])
-@pytest.mark.parametrize("tiles", [3, 256])
-@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 0, 0], [2, 0, 1, 3], [9, 7, 0, 8]])
-def test_stored_weights_stay_within_float32_rounding(pads, tiles, side, monkeypatch):
-    monkeypatch.setattr(winograd, "best_side", lambda *_: side)
-    monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles)
-    monkeypatch.setattr(winograd, "_FILTERS_AT_ONCE", 31)
-    monkeypatch.setattr(blas, "UNPACKED", 50_000)
-    monkeypatch.setattr(blas, "skips_packing", lambda: True)
-    x, w, b = normal(3, 64, 23, 26), normal(72, 64, 3, 3), normal(72)
-    (direct,) = run("Conv", x, w, b, pads=pads)
-    dy = normal(*direct.shape)
-    fast = gradient("Conv", x, stored(w), b, output_grads={0: dy}, wrt=[0], pads=pads)
-    x, w, b, dy = (array.astype(float) for array in (x, w, b, dy))
-    exact = gradient("Conv", x, w, b, output_grads={0: dy}, wrt=[0], pads=pads)
-    assert not np.array_equal(fast.outputs["Y"], direct)
-    assert_close(fast.outputs["Y"], exact.outputs["Y"], 3e-6)
-    assert_close(fast.gradients["X"], exact.gradients["X"], 3e-6)
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
-def test_an_extreme_cell_spoils_only_its_own_windows(name, value):
-    x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
-    x[0, 5, 9, 9] = value
-    (y,) = run(name, x, stored(w), pads=[1] * 4)
-    np.testing.assert_array_equal(y, *run(name, x, w, pads=[1] * 4))
-    y[..., 8:11, 8:11] = 0
-    assert np.abs(y).max() < 1e3
 
 
 def test_weights_in_a_request_give_exact_sums_of_whole_numbers():

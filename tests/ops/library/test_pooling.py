@@ -5,8 +5,8 @@ import pytest
 
 from ops import Draw, OpError, Sample
 from ops.core.registry import find
+from ops.formula.compiling import compiling
 from ops.inprocess import gradient, run
-from ops.library.convolution import pooling
 from ops.testing.sampling import sample_of
 from opserve.dtypes import FLOAT32
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
@@ -32,18 +32,18 @@ def test_random_attributes_agree_with_onnxruntime(name):
             compared += 1
 
 
-@pytest.mark.parametrize("piece", [200, 1 << 19])
+@pytest.mark.parametrize("when", ["never", "at once"])
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
 @pytest.mark.parametrize("kernel", [[3, 3], [17, 16]])
 @pytest.mark.parametrize("size", [18, 40])
-def test_the_first_of_equal_maxima_gets_the_gradient(size, kernel, layout, piece, monkeypatch):
-    monkeypatch.setattr(pooling, "_PIECE", piece)
+def test_the_first_of_equal_maxima_gets_the_gradient(size, kernel, layout, when):
     attrs = {"kernel_shape": kernel, "strides": [2, 1], "pads": [1, 1, 1, 1]}
     draw = Draw(0)
     x = draw.integers((2, 3, size, size), 0, 3).astype(FLOAT32)
     y, indices = onnxruntime_outputs("MaxPool", Sample(x, output_count=2, **attrs))
     dy = draw.integers(y.shape, -9, 9).astype(FLOAT32)
-    result = gradient("MaxPool", layout(x), output_grads={0: dy}, output_count=2, **attrs)
+    with compiling(when):
+        result = gradient("MaxPool", layout(x), output_grads={0: dy}, output_count=2, **attrs)
     np.testing.assert_array_equal(result.outputs["Y"], y)
     np.testing.assert_array_equal(result.outputs["Indices"], indices)
     np.testing.assert_array_equal(result.gradients["X"].ravel(), np.bincount(indices.ravel(), dy.ravel(), x.size))
