@@ -161,15 +161,15 @@ def mix_channels(x: Array, w: Array, packed: Packer, transposed: bool) -> Array:
 
 
 def convolve(x: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int, flipped: bool = False) -> Array:
-    w_shape: Shape = (group * w.shape[1], len(w) // group, *w.shape[2:]) if flipped else w.shape
-    unfolding = Unfolding(x, w_shape, axes, group, packed.is_stored)
+    filters = group * w.shape[1] if flipped else len(w)
+    unfolding = Unfolding(x, (filters, x.shape[1] // group, *w.shape[2:]), axes, group, packed.is_stored)
     form = (group, unfolding.channels_inmost, flipped)
     weights = packed(_by_depth, w, *form) if packed.is_stored else _matrices(w, *form).mT
     # Turning to channels-last costs nothing here, and suits the layers that follow.
-    batch, *counts = unfolding.positions[1:]
-    y = channels_first(new_image((batch, *counts, w_shape[0]), x.dtype, planar=False))
-    if unfolding.planar and w_shape[0] < _FEW_CHANNELS * group:
-        y = np.empty((w_shape[0], batch, *counts), x.dtype).swapaxes(0, 1)
+    batch, counts = len(x), window_counts(axes)
+    y = channels_first(new_image((batch, *counts, filters), x.dtype, planar=False))
+    if unfolding.planar and filters < _FEW_CHANNELS * group:
+        y = np.empty((filters, batch, *counts), x.dtype).swapaxes(0, 1)
     windows, features = unfolding.windows(x), _split(y, group)
 
     def fill(indices: Iterator[Index]) -> None:
