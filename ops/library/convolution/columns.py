@@ -149,7 +149,8 @@ def _rows(piece: Array) -> Array:
 
 def mix_channels(x: Array, w: Array, packed: Packer, transposed: bool) -> Array:
     """A convolution with windows of one cell, or its transpose. There is nothing to unfold."""
-    weights, image = w.reshape(w.shape[:2]), channels_last(x)
+    weights: Array = w.reshape(len(w), -1)
+    image = channels_last(x)
     if not transposed:
         weights = (
             packed(_by_depth, w, 1, False, False)[0] if packed.is_stored and w.size <= _SMALL_MATRIX else weights.T
