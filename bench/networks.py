@@ -1,5 +1,6 @@
 """Networks in plain PyTorch, with seeded random weights, for the benchmarks and the model tests."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-
-def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
+from bench import vision
+from bench.vision import as_if_trained, classifier, normed_conv
 
 
 class Residual(nn.Module):
@@ -22,10 +22,10 @@ class Residual(nn.Module):
             convs = [(inputs, width, 1), (width, width, 3, stride), (width, self.outputs, 1)]
         else:
             convs = [(inputs, width, 3, stride), (width, width, 3)]
-        layers = [layer for conv in convs for layer in (*_normed_conv(*conv), nn.ReLU(inplace=True))]
+        layers = [layer for conv in convs for layer in (*normed_conv(*conv), nn.ReLU(inplace=True))]
         self.branch = nn.Sequential(*layers[:-1])
         same = stride == 1 and inputs == self.outputs
-        self.shortcut = nn.Sequential(*([] if same else _normed_conv(inputs, self.outputs, 1, stride)))
+        self.shortcut = nn.Sequential(*([] if same else normed_conv(inputs, self.outputs, 1, stride)))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.branch(x).add_(self.shortcut(x)).relu_()
@@ -34,21 +34,14 @@ class Residual(nn.Module):
 class ResNet(nn.Module):
     def __init__(self, depths: tuple[int, ...], bottleneck: bool) -> None:
         super().__init__()
-        layers = [*_normed_conv(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+        layers = [*normed_conv(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
         channels = 64
         for stage, depth in enumerate(depths):
             for index in range(depth):
                 layers.append(block := Residual(channels, 64 << stage, 2 if stage and not index else 1, bottleneck))
                 channels = block.outputs
-        self.layers = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight)
-            elif isinstance(module, nn.BatchNorm2d):
-                nn.init.uniform_(module.weight, 0.5, 1.0)
-                nn.init.normal_(module.bias, std=0.1)
-                nn.init.normal_(module.running_mean, std=0.1)
-                nn.init.uniform_(module.running_var, 0.8, 1.2)
+        self.layers = nn.Sequential(*layers, *classifier(channels))
+        as_if_trained(self)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.layers(image)
@@ -121,6 +114,18 @@ def resnet18() -> Network:
 
 def resnet50() -> Network:
     return Network(_frozen(lambda: ResNet((3, 4, 6, 3), bottleneck=True)), _images, "logits", {0: "batch"})
+
+
+def mobilenet() -> Network:
+    return Network(_frozen(vision.MobileNet), _images, "logits", {0: "batch"})
+
+
+def convnext() -> Network:
+    return Network(_frozen(vision.ConvNeXt), _images, "logits", {0: "batch"})
+
+
+def unet() -> Network:
+    return Network(_frozen(vision.UNet), functools.partial(_images, side=64), "map", {0: "batch"})
 
 
 def minilm(layers: int = 6) -> Network:
