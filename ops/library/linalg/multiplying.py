@@ -17,6 +17,9 @@ _INTEGER_SLOWDOWN = 128
 _FEW_ROWS = _NARROW = 64
 # A block's terms are added one after another, so a longer sum would round more than BLAS's packed product does.
 _LONGEST_SUM = 640
+# An operand of this many elements stays in the cache while the rows of the other pass, this many at a time.
+_SMALL_OPERAND = _NARROW * _LONGEST_SUM
+_TILE_ROWS = 6
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -51,6 +54,8 @@ def multiply(a: Array, b: Array) -> Array:
     a, b = _for_blas(a), _for_blas(b)
     if a.size * b.size <= blas.UNPACKED:
         return np.asarray(a @ b)
+    if a.ndim > 2 and a.shape[-2] <= _NARROW < b.shape[-1] // 2 and a.strides[-2] == a.itemsize < b.strides[-2]:
+        return multiply(b.mT, a.mT).mT  # The small operand goes last. This is the gradient of attention's keys.
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     multiply_into(out := np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype), a, b)
     return out
@@ -85,9 +90,9 @@ def _on_one_thread(out: Array, a: Array, b: Array) -> None:
             whole = columns - columns % width
             _in_blocks(out[:, :whole], a, b[:, :whole], width)
             out, b = out[:, whole:], b[:, whole:]
-        elif 1 < columns <= _NARROW and depth <= _LONGEST_SUM and (b.ndim == 2 or b.strides[-1] == b.itemsize):
-            height = blas.UNPACKED // (depth * columns)
-            whole, b = rows - rows % height, b.copy() if b.ndim == 2 else b
+        elif columns > 1 and depth <= _LONGEST_SUM and depth * columns <= _SMALL_OPERAND:
+            height = blas.UNPACKED // (depth * columns * _TILE_ROWS) * _TILE_ROWS
+            whole, b = rows - rows % height, np.ascontiguousarray(b)
             blocks, target = (x[..., :whole, :].reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in (a, out))
             np.matmul(blocks, b[..., None, :, :], out=target)
             out, a = out[..., whole:, :], a[..., whole:, :]
