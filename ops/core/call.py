@@ -5,12 +5,12 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ops.core.errors import FAILURES, KernelError, LimitError, OpError, require
-from ops.core.formulas import converted, float_holding, row_axes, term_of_call
+from ops.core.formulas import converted, float_holding, row_axes, term_of_call, term_of_stand_in
 from ops.core.gradient import Expression, Symbol
 from ops.core.methods import Method, Setting
 from ops.core.products import with_zero_winning
@@ -27,6 +27,8 @@ WORK_PER_ELEMENT = 64
 WORK_PER_CALL = 250_000
 
 MAX_OUTPUTS = 10_000
+
+Operand = TypeVar("Operand")
 
 
 def input_ports(op: Op, count: int) -> tuple[Port, ...]:
@@ -253,13 +255,26 @@ class Call:
     @functools.cached_property
     def shape(self) -> Shape:
         """The shape that a formula runs over."""
-        return self.outputs[0].shape if self.op.elementwise else np.broadcast_shapes(*[x.shape for x in self._given()])
+        if self.op.elementwise or self.op.view:
+            return self.outputs[0].shape
+        return np.broadcast_shapes(*[x.shape for x in self.operands(self.inputs) if x is not None])
+
+    def operands(self, inputs: Sequence[Operand]) -> Sequence[Operand]:
+        """Of something for each input, those that the formula takes."""
+        return inputs if self.op.is_formula else inputs[:1]
+
+    @functools.cached_property
+    def stand_in(self) -> Term | None:
+        """The formula that does the work of a kernel in this call, if there is one."""
+        if self.op.as_formula is None or (expression := self._apply(self.op.as_formula)) is None:
+            return None
+        return chained(term_of_stand_in(expression, self._given()[0].dtype, len(self.shape)), self.derivatives)
 
     @functools.cached_property
     def formula(self) -> Term | None:
         """The op's steps, over inputs numbered by their positions. None if the op is not a formula."""
         if not self.op.is_formula:
-            return None
+            return None if self.op.view else self.stand_in
         dtypes = [None if x is None else x.dtype for x in self.inputs]
         try:
             return chained(
@@ -278,13 +293,14 @@ class Call:
     @functools.cached_property
     def _loop(self) -> Loop:
         assert self.formula
-        dtypes, registers = tuple([x.dtype for x in self._given()]), itertools.count()
-        link = Link(self.formula, tuple([None if x is None else next(registers) for x in self.inputs]))
+        operands, registers = self.operands(self.inputs), itertools.count()
+        dtypes = tuple([x.dtype for x in operands if x is not None])
+        link = Link(self.formula, tuple([None if x is None else next(registers) for x in operands]))
         return Loop(kernel_of(dtypes, (link,), (len(dtypes),)), self.shape, self.outputs, self.axes)
 
     def _run_formula(self, arrays: Sequence[Array | None]) -> list[Array]:
         try:
-            return self._loop.run([x for x in arrays if x is not None])
+            return self._loop.run([x for x in self.operands(arrays) if x is not None])
         except FAILURES as error:
             raise self.op.explain(error)  # noqa: B904
 

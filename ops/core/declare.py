@@ -92,6 +92,11 @@ class OpOptions(Options, total=False):
     """The positions of the inputs that are multiplied together, and summed. In a derivative, zero wins among them."""
     method: Rule
     """Takes a `Setting` before the inputs, and gives the `Method` that the plan runs in place of the kernel."""
+    as_formula: Rule
+    """Gives a row formula of the first input to run in the kernel's place, so that the call fuses, or else None.
+
+    For a view it serves only inside a loop that is already under way.
+    """
     decomposition: Rule
     """The op in other ops, written as a composite is. It stands in for `gradient`, and the kernel gives the value."""
 

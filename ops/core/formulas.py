@@ -60,6 +60,12 @@ def term_of_call(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: M
     return term
 
 
+def term_of_stand_in(expression: Formula, dtype: DType, rank: int) -> Term:
+    """A formula of one input, with half precision widened on the way in and rounded once."""
+    wide = Tracer(make("input", dtype, (), 0)).astype(widened(dtype))
+    return _counted_from_the_end(rank, term_of(expression(wide), dtype))
+
+
 def _counted_from_the_end(rank: int, result: Term) -> Term:
     """The term with negative axes, so that it holds for a stack of its inputs too."""
 

@@ -68,6 +68,7 @@ class Op:
     kernel: Rule
     elementwise: bool
     is_formula: bool = False
+    as_formula: Rule | None = None
     aliases: Sequence[str] = ()
     serves: str | None = None
     """The op in models that this is: its name, after its domain and a dot unless that is ONNX's own."""

@@ -18,7 +18,7 @@ from ops.formula.lowering import inlined, lowered
 from ops.formula.nest import MOST_STASHED, WIDEST
 from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms
 from ops.formula.tracing import Formula, Tracer, term_of
-from ops.formula.walk import SUM_LANES, Pattern, Walk, vectors_in_a_row, walk_of
+from ops.formula.walk import LONGEST_STASH, SUM_LANES, Pattern, Walk, vectors_in_a_row, walk_of
 from ops.runtime.budget import checkpoint
 from ops.runtime.cache import BoundedCache
 from ops.runtime.layout import allocator, cuts, kept_shape, shared_order
@@ -94,6 +94,8 @@ class Loop:
         self._axes = axes
         self._size = math.prod(shape)
         self._row = math.prod([shape[axis] for axis in axes])
+        # Where vectors lie across the rows, NumPy takes several at a time too.
+        self._rows_abreast = max(min(WIDEST, 4 * BLOCK // max(self._row, 1)), 1)
         self._effort = self._size * kernel.effort
         self._is_empty = not any(spec.size for spec in outputs)
         self._routes: dict[Hashable, _Route] = {}
@@ -102,8 +104,8 @@ class Loop:
         return max(min(thread_count(), self._effort // _EFFORT_PER_THREAD), 1)
 
     def scratch_bytes(self) -> int:
-        block = min(max(BLOCK, WIDEST * self._row), max(self._size, 1))
-        stash = MOST_STASHED * 8 * min(WIDEST * self._row, SUM_LANES * block) if self._axes else 0
+        block = min(max(BLOCK, self._rows_abreast * self._row), max(self._size, 1))
+        stash = MOST_STASHED * 8 * WIDEST * min(self._row, LONGEST_STASH) if self._axes else 0
         return self._threads() * max(8 * block * (self._kernel.evaluator.most_alive + 4 + len(self._outputs)), stash)
 
     def checked(self, out: Sequence[Array]) -> Sequence[Array]:
@@ -143,8 +145,9 @@ class Loop:
                     outputs[index] = x
             outputs = [x() if callable(x) else x for x in outputs]
         code = route.slot and route.slot.ready()
-        if code and self._effort < _BRIEF and not self._axes:
-            code.run_briefly((*arrays, *outputs), route.table, route.whole, self._kernel.parameters)
+        if code and self._effort < _BRIEF:
+            stash = (_stash(route.walk),) if self._axes else ()
+            code.run_briefly((*arrays, *outputs, *stash), route.table, route.whole, self._kernel.parameters)
         elif not code and self._size <= BLOCK and not self._axes:
             started = time.perf_counter()
             self._kernel.evaluator.run(Block(self._shape), arrays, outputs)
@@ -184,7 +187,9 @@ class Loop:
             piece = min(
                 _EFFORT_PER_PIECE // self._kernel.effort, self._size // (4 * threads) if threads > 1 else self._size
             )
-        rows = max(piece // max(self._row, 1), 1 if walk.pattern.along else WIDEST)
+        rows = max(
+            piece // max(self._row, 1), 1 if walk.pattern.along else WIDEST if is_compiled else self._rows_abreast
+        )
         pieces = [()] if rows >= math.prod(walk.kept) else cuts(walk.kept, rows, keepdims=True)
         work = functools.partial(self._work, route, arrays)
         share(work, pieces, threads) if threads > 1 and len(pieces) > 1 else work(pieces)
@@ -224,7 +229,9 @@ def scratch_of_rows(size: int, row: int) -> int:
 
 
 def _stash(walk: Walk) -> Array:
-    return np.empty(vectors_in_a_row(walk) * MOST_STASHED * (SUM_LANES if walk.pattern.along else WIDEST))
+    return np.empty(
+        walk.pattern.stashes * vectors_in_a_row(walk) * MOST_STASHED * (SUM_LANES if walk.pattern.along else WIDEST)
+    )
 
 
 def _views(walk: Walk, arrays: Sequence[Array]) -> list[Array]:

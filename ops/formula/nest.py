@@ -220,7 +220,7 @@ class Nest:
         first_pass: dict[Term, tuple[Term, ...]] = {}
         stashing: dict[tuple[Term, ...], list[Term]] = {targets: [] for targets in passes}
         stashed: set[Term] = set()
-        for targets in passes:
+        for targets in passes if self._pattern.stashes else ():
             for term in ordered(
                 targets, self._per_row, lambda x: () if x in first_pass and self._is_dear(x, stashed) else x.args
             ):

@@ -12,6 +12,8 @@ SUM_LANES = 32
 """A sum along the vector axis keeps this many partial sums on every processor, and then adds them in halves."""
 # A shorter row fills too few lanes.
 _SHORT_ROW = 8
+LONGEST_STASH = 4096
+"""In vectors. Past the cache, it is as quick to compute a value again."""
 
 
 class Pattern(NamedTuple):
@@ -26,6 +28,8 @@ class Pattern(NamedTuple):
     """For each array, the elements from one lane to the next: 0, 1, 2, or None for any other stride."""
     per_row: tuple[bool, ...]
     """For each array, whether it has one value for a whole row."""
+    stashes: bool = False
+    """Whether a row is short enough that its passes keep values for one another."""
 
 
 class Walk(NamedTuple):
@@ -63,11 +67,14 @@ def walk_of(arrays: Sequence[Array], outputs: int, shape: Shape, order: Sequence
         reduced.append((1, [0] * len(arrays)))
     lane = (reduced if along else kept)[-1][1]
     steps = [{0: 0, x.itemsize: 1, 2 * x.itemsize: 2}.get(stride) for x, stride in zip(arrays, lane, strict=True)]
-    return Walk(
+    walk = Walk(
         Pattern(len(kept), len(reduced), along, tuple(steps), per_row),
         tuple([size for size, _ in kept]),
         tuple([size for size, _ in reduced]),
         list(zip(*[strides for _, strides in kept + reduced], strict=True)),
+    )
+    return (
+        walk._replace(pattern=walk.pattern._replace(stashes=vectors_in_a_row(walk) <= LONGEST_STASH)) if axes else walk
     )
 
 

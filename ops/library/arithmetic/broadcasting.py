@@ -5,7 +5,10 @@ import math
 from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, Term, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.spec import broadcast_shape, require_broadcasts_to
-from ops.runtime.summation import sum_to_shape
+from ops.formula.tracing import Formula
+from ops.library.reduction.norms import total
+from ops.library.reduction.signature import along_rows
+from ops.runtime.summation import broadcast_axes, sum_to_shape
 
 
 def broadcast_size(*tensors: Spec | None) -> int:
@@ -28,6 +31,10 @@ def _shape(dy: Spec, *, shape: Ints) -> Shape:
     return shape
 
 
+def _as_formula(dy: Spec, *, shape: Ints) -> Formula | None:
+    return along_rows(total, dy, broadcast_axes(shape, dy.shape)) if len(shape) == dy.ndim else None
+
+
 def _stack(call: Stack) -> list[Term]:
     shape = call.attrs["shape"]
     return call.again(shape=(call.count, *[1] * (call.inputs[0].ndim - len(shape)), *shape))
@@ -48,6 +55,7 @@ def _samples(draw: Draw) -> Sample:
     shape=_shape,
     gradient=lambda call: Node("Expand", GO(0), call.inputs[0].shape),
     batch=Batching(_stack, _lanes),
+    as_formula=_as_formula,
     gradient_of="Expand",
     example=Sample([[1.0, 2.0], [3.0, 4.0]], shape=[2]),
     samples=_samples,

@@ -24,7 +24,7 @@ from ops.library.indexing.places import (
     tuple_places,
     tuples_shape,
 )
-from ops.library.zero_wins import times_upstream
+from ops.library.zero_wins import chain_product
 from opserve.dtypes import ALL, BOOL
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -51,7 +51,7 @@ def _updates_gradient(dy: Array, places: Places, data: Array | None, updates: Ar
         return gradient
     products = products_of_others(places, updates)
     products *= places.picked(data)
-    return times_upstream(products, gradient)
+    return chain_product(products, gradient)
 
 
 def _gathered(call: Forward, name: str, x: Expression) -> Node:

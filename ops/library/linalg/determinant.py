@@ -15,7 +15,7 @@ from ops.core.spec import require_shape
 from ops.library.adjoints import filled, times_slopes
 from ops.library.reduction.products import reduce_prod, reduce_prod_gradient
 from ops.library.reduction.signature import summed
-from ops.library.zero_wins import times_upstream
+from ops.library.zero_wins import chain_product
 from opserve.dtypes import FLOAT64
 
 # Bounds the time between two checkpoints when there are many small matrices.
@@ -151,7 +151,7 @@ def det_gradient(x: Array, dy: Array) -> Array:
     matrices, factors = x.reshape(-1, size, size), dy.reshape(-1, 1, 1)
     dx = np.empty(matrices.shape, x.dtype)
     for part in _parts(len(matrices), size**2):
-        dx[part] = times_upstream(_cofactors(matrices[part].astype(FLOAT64, copy=False)), factors[part])
+        dx[part] = chain_product(_cofactors(matrices[part].astype(FLOAT64, copy=False)), factors[part])
     return dx.reshape(x.shape)
 
 

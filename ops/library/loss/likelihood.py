@@ -13,9 +13,9 @@ from ops.core.spec import require_shape
 from ops.formula import Values, fused, times
 from ops.library.adjoints import alike, filled, times_slopes
 from ops.library.loss.labels import Labels, Reduction, loss_samples, loss_shape
-from ops.library.reduction.exponentials import below, log_partition, log_softmax, total
+from ops.library.reduction.exponentials import below, log_partition, log_softmax
+from ops.library.reduction.norms import total
 from ops.library.reduction.signature import summed
-from ops.library.reduction.sums import change_of_softmax
 from opserve.dtypes import INT64
 
 Slopes = Callable[[Labels, Array, Array], Array]
@@ -244,7 +244,9 @@ def _cross_entropy_second_gradient(call: Forward) -> Gradients:
     slopes = alike(call, "SoftmaxCrossEntropyLossGradient", I(0), I(1), ones, reduction="none")
     # How each label's log-probability changes along the arriving gradient. The other classes' are not read.
     change = Node("Expand", -summed(GO(0) * slopes, (1,)), scores.shape)
-    d_scores = change_of_softmax(Node("Softmax", I(0), axis=1), GO(0), (1,)) * _shares(call, I(2), keepdims=True)
+    d_scores = Node("SoftmaxGradient", Node("Softmax", I(0), axis=1), GO(0), axis=1) * _shares(
+        call, I(2), keepdims=True
+    )
     return [d_scores, *_through_likelihood(call, change)]
 
 

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op, require
+from ops import Draw, Expression, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
-from ops.library.normalization.moments import Moments, affine, input_gradient, moments_of, normalized, plane_sums
+from ops.library.adjoints import filled
+from ops.library.normalization.standardizing import Standardizing, calls_of_gradient, widest
 from ops.runtime.layout import kept_shape
 from ops.runtime.summation import Axes
 from opserve.dtypes import FLOAT64, FLOATS
@@ -14,15 +16,10 @@ from opserve.dtypes import FLOAT64, FLOATS
 _COMMON: dict[str, Any] = {
     "types": {"T1": FLOATS, "T2": FLOATS},
     "flops": lambda x, *_, training_mode: (8 if training_mode else 2) * x.size,
-    "work": lambda x, *_, training_mode: (4096 if training_mode else 256) * x.size,
-    "scratch": lambda x, scale, *rest, training_mode: (
-        (6 if training_mode else 4) * x.size * max(t.dtype.itemsize for t in (x, scale, *rest) if t is not None)
-        + 128 * scale.size
-    ),
 }
 
 
-def _batch_axes(x: Tensor) -> Axes:
+def _batch_axes(x: Symbol) -> Axes:
     return (0, *range(2, x.ndim))
 
 
@@ -43,36 +40,24 @@ def _shapes(
     return [x.shape, channels, channels]
 
 
-def _per_channel(x: Array, *vectors: Array) -> list[Array]:
-    shape = kept_shape(x.shape, _batch_axes(x))
-    return [vector.astype(FLOAT64).reshape(shape) for vector in vectors]
+def _lined_up(x: Symbol) -> Shape:
+    """The shape in which a vector broadcasts along the channels of `x`."""
+    return kept_shape(x.shape, _batch_axes(x))
 
 
-def _widest(x: Array, *others: Array) -> Array:
-    return x.astype(np.result_type(x, *others), copy=False)
+def _wide(vector: Term) -> Term:
+    return Node("Cast", vector, to=FLOAT64)
 
 
-def _given_moments(x: Array, mean: Array, variance: Array, epsilon: float) -> Moments:
-    mean, variance = _per_channel(x, mean, variance)
-    factor = (variance + epsilon) ** -0.5
-    if np.abs(mean * factor).max() <= 4:
-        return Moments(x, mean, factor, mean, variance, factor)
-    # A mean that is large beside the deviation must come off before anything is rounded.
-    return Moments(x - mean.astype(x.dtype), np.zeros(mean.shape), factor, mean, variance, factor)
+def _inverse_deviation(variance: Term, epsilon: float) -> Term:
+    return 1 / Node("Sqrt", _wide(variance) + epsilon)
 
 
-def _gradient(forward: Forward) -> Gradients:
-    running = [GO(index) if flows else None for index, flows in enumerate([*forward.flowing, False, False][:3])][1:]
-    parameters = Node("BatchNormalizationGradientParameters", I(0), I(1), I(3), I(4), GO(0))
-    gradients: Gradients
-    if forward.attrs["training_mode"]:
-        dx = Node("BatchNormalizationGradient", I(0), I(1), GO(0), *running)
-        kept = [wire and Node("Mul", wire, forward.attrs["momentum"]) for wire in running]
-        gradients = [dx, parameters, parameters.output(1), *kept]
-    else:
-        dx = Node("BatchNormalizationGradientInference", GO(0), I(1), I(4))
-        gradients = [dx, *map(parameters.output, range(4))]
-    return gradients
+def _times_factor(x: Term, like: Symbol, scale: Symbol, variance: Symbol, epsilon: float) -> Term:
+    factor = _wide(scale) * _inverse_deviation(variance, epsilon)
+    return x * reshaped(
+        Node("Cast", factor, to=np.result_type(like.dtype, scale.dtype, variance.dtype)), _lined_up(like)
+    )
 
 
 def _samples(draw: Draw) -> Sample:
@@ -88,28 +73,32 @@ def _samples(draw: Draw) -> Sample:
     )
 
 
-@op(
+_CALLS: dict[str, Any] = {
+    "example": Sample([[1.0, 20.0], [3.0, 40.0]], [1.0, 2.0], [0.0, 5.0], [2.0, 30.0], [1.0, 100.0]),
+    "samples": _samples,
+    "large": lambda draw: Sample(draw.floats((4, 64, 56, 56)), *draw.floats((3, 64)), draw.floats((64,), 0.5, 2)),
+}
+
+
+@composite(
     "BatchNormalization(X, scale: T1, B: T1, input_mean: T2, input_var: T2) -> Y, running_mean?: T2, running_var?: T2",
     onnx=True,
     params=["scale", "B", "input_mean", "input_var"],
     shape=_shapes,
-    gradient=_gradient,
-    example=Sample([[1.0, 20.0], [3.0, 40.0]], [1.0, 2.0], [0.0, 5.0], [2.0, 30.0], [1.0, 100.0]),
-    samples=_samples,
-    large=lambda draw: Sample(draw.floats((4, 64, 56, 56)), *draw.floats((3, 64)), draw.floats((64,), 0.5, 2)),
+    **_CALLS,
     **_COMMON,
 )
 def batch_normalization(
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    variance: Array,
+    x: Symbol,
+    scale: Symbol,
+    bias: Symbol,
+    mean: Symbol,
+    variance: Symbol,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: bool = False,
-) -> list[Array]:
+) -> list[Term]:
     """(X − mean) / √(variance + epsilon) · scale + B, with a mean and a variance for each channel.
 
     X: A tensor of shape [N, C, ...]. A vector has one channel.
@@ -123,13 +112,14 @@ def batch_normalization(
     momentum: The share of the old running statistics in the new ones.
     training_mode: Whether to normalize by the statistics of this batch.
     """
-    x = _widest(x, scale, mean)
+    wide, *vectors = widest(x, scale, bias, mean)
+    factor, term, centre = (reshaped(vector, _lined_up(x)) for vector in vectors)
     if not training_mode:
-        return [normalized(_given_moments(x, mean, variance, epsilon), *_per_channel(x, scale, bias))]
-    moments = moments_of(x, _batch_axes(x), epsilon)
-    pairs = ((mean, moments.mean), (variance, moments.variance))
-    running = [old.astype(FLOAT64) * momentum + new.reshape(-1) * (1 - momentum) for old, new in pairs]
-    return [normalized(moments, *_per_channel(x, scale, bias)), *running]
+        return [_times_factor(wide - centre, x, scale, variance, epsilon) + term]
+    rows = Standardizing(wide, _batch_axes(x), epsilon)
+    pairs = ((mean, rows.mean), (variance, rows.variance))
+    running = [_wide(old) * momentum + reshaped(new, old.shape) * (1 - momentum) for old, new in pairs]
+    return [rows.normalized(factor, term), *running]
 
 
 _GRADIENT_DOCS = """
@@ -154,44 +144,54 @@ def _training_shape(x: Spec, scale: Spec, dy: Spec, d_mean: Spec | None, d_varia
     return x.shape
 
 
-@op(
+def _arguments(names: str, *attributes: str) -> dict[str, Any]:
+    """The calls of a gradient op that takes these of the forward op's inputs and of the gradients that arrive."""
+
+    def arguments(draw: Draw, forward: Sample) -> Sample:
+        x, scale, _, mean, variance = forward.inputs
+        given = {"X": x, "scale": scale, "mean": mean, "variance": variance, "dY": draw.floats(x.shape)}
+        running = draw.floats(((forward.output_count or 1) - 1, *scale.shape)) if "momentum" in attributes else ()
+        attrs = {name: value for name, value in forward.attrs.items() if name in ("epsilon", *attributes)}
+        return Sample(*[given[name] for name in names.split()], *running, **attrs)
+
+    return {"gradient_of": "BatchNormalization", **calls_of_gradient(_CALLS, arguments)}
+
+
+@composite(
     "BatchNormalizationGradient(X, scale: T1, dY, dRunningMean?: T2, dRunningVar?: T2) -> dX",
     doc="The gradient of BatchNormalization with respect to X, in training." + _GRADIENT_DOCS,
     types=_COMMON["types"],
     shape=_training_shape,
     flops=12,
-    work=lambda x, *_: 4096 * x.size,
-    scratch=lambda *inputs: _COMMON["scratch"](*inputs, training_mode=True),
-    gradient_of="BatchNormalization",
+    **_arguments("X scale dY", "momentum"),
 )
 def batch_normalization_gradient(
-    x: Array,
-    scale: Array,
-    dy: Array,
-    d_mean: Array | None,
-    d_variance: Array | None,
+    x: Symbol,
+    scale: Symbol,
+    dy: Symbol,
+    d_mean: Symbol | None,
+    d_variance: Symbol | None,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-) -> Array:
-    x, axes = _widest(x, scale), _batch_axes(x)
-    d_mean, d_variance = (d if d is None else _per_channel(x, d)[0] * (1 - momentum) for d in (d_mean, d_variance))
-    scale = scale.reshape(kept_shape(x.shape, axes))
-    moments, dy = moments_of(x, axes, epsilon), _widest(dy, x)
-    return input_gradient(moments, axes, scale, dy, True, d_mean, d_variance, plane_sums(moments, dy, axes))
+) -> Term:
+    wide, factor, arriving = widest(x, scale, dy)
+    of_statistics = [d and reshaped(_wide(d), _lined_up(x)) * (1 - momentum) for d in (d_mean, d_variance)]
+    rows = Standardizing(wide, _batch_axes(x), epsilon)
+    return rows.input_gradient(reshaped(factor, _lined_up(x)), arriving, *of_statistics)
 
 
-@op(
+@composite(
     "BatchNormalizationGradientInference(dY, scale: T1, input_var: T2) -> dX",
     doc="The gradient of BatchNormalization with respect to X, when the statistics are given." + _GRADIENT_DOCS,
     types=_COMMON["types"],
     shape=lambda dy, scale, variance: _channels(dy, scale=scale, input_var=variance) and dy.shape,
-    scratch=lambda dy, scale, variance: dy.nbytes + 64 * scale.size,
-    gradient_of="BatchNormalization",
+    **_arguments("dY scale variance"),
 )
-def batch_normalization_gradient_inference(dy: Array, scale: Array, variance: Array, *, epsilon: float = 1e-5) -> Array:
-    scale, variance = _per_channel(dy, scale, variance)
-    return affine(dy, scale / np.sqrt(variance + epsilon), None)
+def batch_normalization_gradient_inference(
+    dy: Symbol, scale: Symbol, variance: Symbol, *, epsilon: float = 1e-5
+) -> Term:
+    return _times_factor(widest(dy, scale, variance)[0], dy, scale, variance, epsilon)
 
 
 def _parameter_shapes(x: Spec, scale: Spec, mean: Spec, variance: Spec, dy: Spec) -> list[Shape]:
@@ -199,28 +199,36 @@ def _parameter_shapes(x: Spec, scale: Spec, mean: Spec, variance: Spec, dy: Spec
     return [_channels(x, scale=scale, input_mean=mean, input_var=variance)] * 4
 
 
-@op(
+@composite(
     "BatchNormalizationGradientParameters(X, scale: T1, input_mean: T2, input_var: T2, dY)"
     " -> dScale: T1, dB: T1, dMean: T2, dVar: T2",
     doc="The gradients of BatchNormalization with respect to its four vectors." + _GRADIENT_DOCS,
     shape=_parameter_shapes,
-    gradient_of="BatchNormalization",
+    **_arguments("X scale mean variance dY", "training_mode"),
     **_COMMON,
 )
 def batch_normalization_gradient_parameters(
-    x: Array,
-    scale: Array,
-    mean: Array,
-    variance: Array,
-    dy: Array,
+    x: Symbol,
+    scale: Symbol,
+    mean: Symbol,
+    variance: Symbol,
+    dy: Symbol,
     *,
     epsilon: float = 1e-5,
     training_mode: bool = False,
-) -> list[Array]:
-    x, axes = _widest(x, scale, mean), _batch_axes(x)
-    moments = moments_of(x, axes, epsilon) if training_mode else _given_moments(x, mean, variance, epsilon)
-    d_scale, d_bias = plane_sums(moments, _widest(dy, x), axes).parameter_gradients(moments, moments.mean.shape)
+) -> list[Expression]:
+    wide, _, centre, arriving = widest(x, scale, mean, dy)
+
+    def summed(terms: Term) -> Term:
+        return reshaped(Node("BroadcastGradient", terms, shape=_lined_up(x)), scale.shape)
+
+    d_bias = summed(arriving)
     if training_mode:
-        return [d_scale, d_bias, *np.zeros((2, len(scale)))]
-    inverse = moments.inverse_deviation.reshape(-1)
-    return [d_scale, d_bias, -d_bias * scale * inverse, -0.5 * d_scale * scale * inverse * inverse]
+        d_scale = Standardizing(wide, _batch_axes(x), epsilon).scale_gradient(arriving, _lined_up(x))
+        return [reshaped(d_scale, scale.shape), d_bias, *[filled(Spec(mean.dtype, mean.shape), 0)] * 2]
+    inverse = _inverse_deviation(variance, epsilon)
+    d_scale, factor = (
+        _wide(summed(arriving * (wide - reshaped(centre, _lined_up(x))))) * inverse,
+        _wide(scale) * inverse,
+    )
+    return [d_scale, d_bias, -_wide(d_bias) * factor, -0.5 * d_scale * factor * inverse]

@@ -2,11 +2,9 @@
 
 from typing import Any, Literal
 
-import numpy as np
-
-from ops import GO, Array, Draw, Forward, Gradients, I, Node, Sample, Shape, Spec, Tensor, op
+from ops import Draw, Sample, Shape, Spec, Symbol, Term, composite
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
-from ops.library.normalization.moments import input_gradient, moments_of, normalized, scale_gradient
+from ops.library.normalization.standardizing import Standardizing, calls_of_gradient, widest, with_dy
 from ops.runtime.layout import kept_shape
 from ops.runtime.summation import Axes
 from opserve.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS
@@ -15,16 +13,8 @@ from opserve.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS
 StashType = Literal[1, 10, 11, 16]
 
 
-def _trailing(x: Tensor, axis: int) -> Axes:
+def _trailing(x: Spec | Symbol, axis: int) -> Axes:
     return tuple(range(checked_axis(axis, x.ndim), x.ndim))
-
-
-def _scratch(x: Spec, scale: Spec, *_: Spec | None, axis: int) -> int:
-    statistics = Spec(FLOAT64, x.shape[:axis])
-    return 6 * x.size * max(x.dtype.itemsize, scale.dtype.itemsize) + 16 * statistics.nbytes
-
-
-_COSTS: dict[str, Any] = {"flops": 8, "work": lambda x, *_: 4096 * x.size, "scratch": _scratch}
 
 
 def _layer_shapes(x: Spec, scale: Spec, bias: Spec | None, *, axis: int) -> list[Shape]:
@@ -33,12 +23,6 @@ def _layer_shapes(x: Spec, scale: Spec, bias: Spec | None, *, axis: int) -> list
     if bias is not None:
         require_broadcasts_to(bias.shape, x.shape, "B")
     return [x.shape, statistics, statistics]
-
-
-def _layer_gradient(forward: Forward) -> Gradients:
-    statistics = [GO(index) if flows else None for index, flows in enumerate(forward.flowing)][1:]
-    dx = Node("LayerNormalizationGradient", I(0), I(1), GO(0), *statistics)
-    return [dx, Node("LayerNormalizationGradientScale", I(0), I(1), GO(0)), GO(0)]
 
 
 def _samples(draw: Draw, layer: bool) -> Sample:
@@ -52,22 +36,37 @@ def _samples(draw: Draw, layer: bool) -> Sample:
     return Sample(x, scale, axis=axis, epsilon=epsilon)
 
 
-@op(
+_LAYER_CALLS: dict[str, Any] = {
+    "example": Sample([[1.0, 2.0, 6.0]], [1.0, 1.0, 2.0], [0.0, 0.0, 10.0]),
+    "samples": lambda draw: _samples(draw, layer=True),
+    "large": lambda draw: Sample(draw.floats((8, 256, 384)), draw.floats((384,)), draw.floats((384,))),
+}
+_RMS_CALLS: dict[str, Any] = {
+    "example": Sample([[3.0, 4.0]], [1.0, 2.0]),
+    "samples": lambda draw: _samples(draw, layer=False),
+    "large": lambda draw: Sample(draw.floats((8, 256, 384)), draw.floats((384,))),
+}
+
+
+def _with_statistics(draw: Draw, forward: Sample) -> Sample:
+    call, x = with_dy(draw, forward), forward.inputs[0]
+    kept = kept_shape(x.shape, _trailing(x, forward.attrs.get("axis", -1)))
+    return call.with_inputs([*call.inputs, *draw.floats(((forward.output_count or 1) - 1, *kept))])
+
+
+@composite(
     "LayerNormalization(X, Scale, B?) -> Y, Mean?: U, InvStdDev?: U",
     types={"U": {FLOAT32, BFLOAT16, FLOAT64}},
     onnx=True,
     params=["Scale", "B"],
     shape=_layer_shapes,
     dtype=lambda *_, stash_type: {11: FLOAT64, 16: BFLOAT16}.get(stash_type, FLOAT32),
-    gradient=_layer_gradient,
-    example=Sample([[1.0, 2.0, 6.0]], [1.0, 1.0, 2.0], [0.0, 0.0, 10.0]),
-    samples=lambda draw: _samples(draw, layer=True),
-    large=lambda draw: Sample(draw.floats((8, 256, 384)), draw.floats((384,)), draw.floats((384,))),
-    **_COSTS,
+    **_LAYER_CALLS,
+    flops=8,
 )
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> list[Array]:
+    x: Symbol, scale: Symbol, bias: Symbol | None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
+) -> list[Term]:
     """(X − mean) / √(variance + epsilon) · Scale + B, with the statistics taken over the trailing axes.
 
     The variance stays accurate however large the mean is.
@@ -81,8 +80,8 @@ def layer_normalization(
     stash_type: ONNX's number for the dtype of Mean and InvStdDev: 11 for float64, 16 for bfloat16, and otherwise
         float32. It never lowers the precision of the arithmetic.
     """
-    moments = moments_of(x, _trailing(x, axis), epsilon)
-    return [normalized(moments, scale, bias), moments.mean, moments.inverse_deviation]
+    rows = Standardizing(x, _trailing(x, axis), epsilon)
+    return [rows.normalized(scale, bias), rows.mean, rows.inverse_deviation]
 
 
 def _gradient_shape(x: Spec, scale: Spec, dy: Spec, *statistics: Spec | None, axis: int, at: str = "Scale") -> Shape:
@@ -107,42 +106,40 @@ epsilon: What was added under the square root.
 """
 
 
-@op(
+@composite(
     "LayerNormalizationGradient(X, Scale, dY, dMean?: U, dInvStdDev?: U) -> dX",
     doc="The gradient of LayerNormalization with respect to X." + _GRADIENT_DOCS,
     types={"U": FLOATS},
     shape=lambda *inputs, axis: _gradient_shape(*inputs, axis=axis),
     gradient_of="LayerNormalization",
-    **_COSTS,
+    **calls_of_gradient(_LAYER_CALLS, _with_statistics),
+    flops=8,
 )
 def layer_normalization_gradient(
-    x: Array,
-    scale: Array,
-    dy: Array,
-    d_mean: Array | None,
-    d_inverse: Array | None,
+    x: Symbol,
+    scale: Symbol,
+    dy: Symbol,
+    d_mean: Symbol | None,
+    d_inverse: Symbol | None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-) -> Array:
-    axes = _trailing(x, axis)
-    moments = moments_of(x, axes, epsilon)
-    d_variance = None if d_inverse is None else -0.5 * d_inverse * moments.inverse_deviation**3
-    d_mean = None if d_mean is None else d_mean.astype(FLOAT64)
-    return input_gradient(moments, axes, scale, dy, d_mean=d_mean, d_variance=d_variance)
+) -> Term:
+    return Standardizing(x, _trailing(x, axis), epsilon).input_gradient(scale, dy, mean=d_mean, inverse=d_inverse)
 
 
-@op(
+@composite(
     "LayerNormalizationGradientScale(X, Scale, dY) -> dScale",
     doc="The gradient of LayerNormalization with respect to Scale." + _GRADIENT_DOCS,
     shape=lambda x, scale, dy, *, axis: _gradient_shape(x, scale, dy, axis=axis) and scale.shape,
     gradient_of="LayerNormalization",
-    **_COSTS,
+    **calls_of_gradient(_LAYER_CALLS, with_dy),
+    flops=8,
 )
 def layer_normalization_gradient_scale(
-    x: Array, scale: Array, dy: Array, *, axis: int = -1, epsilon: float = 1e-5
-) -> Array:
-    return scale_gradient(moments_of(x, _trailing(x, axis), epsilon), dy, scale.shape)
+    x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5
+) -> Term:
+    return Standardizing(x, _trailing(x, axis), epsilon).scale_gradient(dy, scale.shape)
 
 
 def _rms_shape(x: Spec, scale: Spec, *, axis: int) -> Shape:
@@ -151,26 +148,18 @@ def _rms_shape(x: Spec, scale: Spec, *, axis: int) -> Shape:
     return x.shape
 
 
-def _promoted(*arrays: Array) -> list[Array]:
-    dtype = np.result_type(*arrays)
-    return [array.astype(dtype, copy=False) for array in arrays]
-
-
-@op(
+@composite(
     "RMSNormalization(X, scale: V) -> Y: V",
     types={"V": FLOATS},
     onnx=True,
     params=["scale"],
     shape=_rms_shape,
-    gradient=[Node(f"RMSNormalizationGradient{part}", I(0), I(1), GO(0)) for part in ("", "Scale")],
-    example=Sample([[3.0, 4.0]], [1.0, 2.0]),
-    samples=lambda draw: _samples(draw, layer=False),
-    large=lambda draw: Sample(draw.floats((8, 256, 384)), draw.floats((384,))),
-    **_COSTS,
+    **_RMS_CALLS,
+    flops=8,
 )
 def rms_normalization(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> Array:
+    x: Symbol, scale: Symbol, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
+) -> Term:
     """X / √(mean of X² + epsilon) · scale, with the mean taken over the trailing axes.
 
     scale: A factor that broadcasts to X. The result has its dtype.
@@ -178,34 +167,35 @@ def rms_normalization(
     epsilon: Added to the mean of the squares.
     stash_type: Has no effect: the arithmetic is in float32, or in float64 if an input is.
     """
-    x, scale = _promoted(x, scale)
-    return normalized(moments_of(x, _trailing(x, axis), epsilon, centred=False), scale)
+    wide, factor = widest(x, scale)
+    return Standardizing(wide, _trailing(x, axis), epsilon, centred=False).normalized(factor)
 
 
-@op(
+@composite(
     "RMSNormalizationGradient(X, scale: V, dY: V) -> dX",
     doc="The gradient of RMSNormalization with respect to X." + _GRADIENT_DOCS,
     types={"V": FLOATS},
     shape=lambda *inputs, axis: _gradient_shape(*inputs, axis=axis, at="scale"),
     gradient_of="RMSNormalization",
-    **_COSTS,
+    **calls_of_gradient(_RMS_CALLS, with_dy),
+    flops=8,
 )
-def rms_normalization_gradient(x: Array, scale: Array, dy: Array, *, axis: int = -1, epsilon: float = 1e-5) -> Array:
-    x, scale, dy = _promoted(x, scale, dy)
-    axes = _trailing(x, axis)
-    return input_gradient(moments_of(x, axes, epsilon, centred=False), axes, scale, dy, centred=False)
+def rms_normalization_gradient(x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5) -> Term:
+    wide, factor, arriving = widest(x, scale, dy)
+    return Standardizing(wide, _trailing(x, axis), epsilon, centred=False).input_gradient(factor, arriving)
 
 
-@op(
+@composite(
     "RMSNormalizationGradientScale(X, scale: V, dY: V) -> dScale: V",
     doc="The gradient of RMSNormalization with respect to scale." + _GRADIENT_DOCS,
     types={"V": FLOATS},
     shape=lambda x, scale, dy, *, axis: _gradient_shape(x, scale, dy, axis=axis, at="scale") and scale.shape,
     gradient_of="RMSNormalization",
-    **_COSTS,
+    **calls_of_gradient(_RMS_CALLS, with_dy),
+    flops=8,
 )
 def rms_normalization_gradient_scale(
-    x: Array, scale: Array, dy: Array, *, axis: int = -1, epsilon: float = 1e-5
-) -> Array:
-    x, dy = _promoted(x, dy)
-    return scale_gradient(moments_of(x, _trailing(x, axis), epsilon, centred=False), dy, scale.shape)
+    x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5
+) -> Term:
+    wide, arriving = widest(x, dy)
+    return Standardizing(wide, _trailing(x, axis), epsilon, centred=False).scale_gradient(arriving, scale.shape)

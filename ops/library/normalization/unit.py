@@ -2,13 +2,9 @@
 
 from typing import Any, Literal
 
-import numpy as np
-
-from ops import GO, Array, Draw, I, Node, Sample, Shape, Spec, op
+from ops import GO, Draw, I, Node, Sample, Shape, Spec, Values, rowwise
 from ops.core.spec import checked_axis, require_shape
-from ops.library.reduction.norms import measure
-from ops.library.reduction.stretching import stretch
-from ops.runtime.summation import wide_sum
+from ops.library.reduction.norms import through_unit_vector, unit_vector
 
 
 def _shape(x: Spec, dy: Spec | None = None, *, axis: int) -> Shape:
@@ -27,11 +23,10 @@ _COMMON: dict[str, Any] = {
     "shape": _shape,
     "flops": 3,
     "work": lambda x, *_: 4096 * x.size,
-    "scratch": lambda x, *_, axis: 6 * x.nbytes + 64 * x.size // max(x.shape[axis], 1),
 }
 
 
-@op(
+@rowwise(
     "LpNormalization(input) -> output",
     onnx=True,
     gradient=Node("LpNormalizationGradient", I(0), GO(0)),
@@ -40,33 +35,20 @@ _COMMON: dict[str, Any] = {
     large=lambda draw: Sample(draw.floats((2048, 384))),
     **_COMMON,
 )
-def lp_normalization(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
+def lp_normalization(x: Values, *, axis: int = -1, p: Literal[1, 2] = 2) -> Values:
     """x divided by its norm along an axis. Where the norm is 0, so are the result and its gradient.
 
     axis: The axis of the vectors.
     p: 1 for the sum of magnitudes, or 2 for the Euclidean norm.
     """
-    values, norm, _ = measure(x, (axis % x.ndim,), p)
-    norm[norm == 0] = np.inf
-    return stretch(np.divide, values, norm)
+    return unit_vector(x, axes=(axis,), p=p)
 
 
-@op("LpNormalizationGradient(X, dY) -> dX", gradient_of="LpNormalization", **_COMMON)
-def lp_normalization_gradient(x: Array, dy: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
+@rowwise("LpNormalizationGradient(X, dY) -> dX", gradient_of="LpNormalization", **_COMMON)
+def lp_normalization_gradient(x: Values, dy: Values, *, axis: int = -1, p: Literal[1, 2] = 2) -> Values:
     """The gradient of LpNormalization.
 
     axis: The axis of the vectors.
     p: The order of the norm.
     """
-    axes = (axis % x.ndim,)
-    values, norm, unit = measure(x, axes, p)
-    norm[norm == 0] = np.inf
-    y = stretch(np.divide, values, norm)
-    along = wide_sum(y, axes, dy)
-    dx = y if p == 2 else np.sign(values)
-    stretch(np.multiply, dx, along, dx)
-    np.subtract(dy, dx, out=dx)
-    stretch(np.divide, dx, norm, dx)
-    if isinstance(unit, np.ndarray):
-        dx /= unit.astype(x.dtype)
-    return dx
+    return through_unit_vector(dy, x, axes=(axis,), p=p)

@@ -4,16 +4,11 @@ import numpy as np
 
 from ops import Values
 from ops.formula import formula, rarely, times
+from ops.library.reduction.norms import total
 from ops.runtime.summation import Axes
-from opserve.dtypes import FLOAT64
 
 # Past this probability, a difference from 1 has lost digits that the other probabilities still hold.
 _DOMINANT = 0.75
-
-
-def total(x: Values, axes: Axes) -> Values:
-    """The sum of each row, taken in float64 and rounded once."""
-    return np.sum(x, axes, FLOAT64, keepdims=True).astype(x.dtype)
 
 
 def below(x: Values, peak: Values) -> Values:

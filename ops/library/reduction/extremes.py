@@ -4,17 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops import Array, Draw, Sample, Shape, Spec, op, require
+from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import along
 from ops.core.spec import checked_axis
-from ops.formula import Values, fused
-from ops.library.reduction.signature import reduced_shape, reduction, reduction_gradient
+from ops.formula import Values
+from ops.library.reduction.norms import total
+from ops.library.reduction.signature import formula_gradient, reduced_shape, reduction
 from ops.runtime.layout import kept_shape
 from ops.runtime.summation import Axes
 from opserve.dtypes import ALL, BOOL, FLOATS, NUMBERS
 
 
-def extreme(choose: np.ufunc, x: Array, axes: Axes) -> Array:
+def _extreme(choose: np.ufunc, x: Array, axes: Axes) -> Array:
     """The maximum or minimum of a tensor that is not empty. It keeps the axes."""
     if axes == (x.ndim - 1,) and x.flags.c_contiguous:
         # This spends less on each row than `reduce` does.
@@ -30,26 +31,28 @@ def _of_nothing(x: Array, axes: Axes, highest: bool) -> Array:
     return np.full(kept_shape(x.shape, axes), ends[highest], x.dtype)
 
 
-@fused
-def _shared_among_ties(x: Values, y: Values, dy: Values, *, axes: Axes) -> Values:
+def _shared_among_ties(x: Values, y: Values, dy: Values, axes: Axes) -> Values:
     chosen = (x == y) | (x != x)
-    ties = np.sum(chosen.astype(x.dtype), axes, keepdims=True)
-    return np.where(chosen, dy / ties, 0)
+    return np.where(chosen, dy / total(chosen.astype(x.dtype), axes), 0)
 
 
-@reduction("ReduceMax", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True)
+def _largest(x: Values, axes: Axes) -> Values:
+    return np.max(x, axes, keepdims=True)
+
+
+@reduction("ReduceMax", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True, rows=_largest)
 def reduce_max(x: Array, axes: Axes) -> Array:
     """The largest element along axes.
 
     NaN wins, and the largest of nothing is the dtype's lowest value. Ties share the gradient evenly.
     """
-    return extreme(np.maximum, x, axes) if x.size else _of_nothing(x, axes, highest=False)
+    return _extreme(np.maximum, x, axes) if x.size else _of_nothing(x, axes, highest=False)
 
 
-@reduction_gradient("ReduceMax", reads="XY", curvature=None, scratch=1)
-def reduce_max_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
+@formula_gradient("ReduceMax", reads="XY")
+def reduce_max_gradient(x: Values, y: Values, dy: Values, *, axes: Ints) -> Values:
     """dY shared evenly among the elements of X that equal their maximum Y."""
-    return _shared_among_ties(x, y, dy, axes=axes)
+    return _shared_among_ties(x, y, dy, axes)
 
 
 @reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True)
@@ -58,13 +61,13 @@ def reduce_min(x: Array, axes: Axes) -> Array:
 
     NaN wins, and the smallest of nothing is the dtype's highest value. Ties share the gradient evenly.
     """
-    return extreme(np.minimum, x, axes) if x.size else _of_nothing(x, axes, highest=True)
+    return _extreme(np.minimum, x, axes) if x.size else _of_nothing(x, axes, highest=True)
 
 
-@reduction_gradient("ReduceMin", reads="XY", curvature=None, scratch=1)
-def reduce_min_gradient(x: Array, y: Array, dy: Array, axes: Axes) -> Array:
+@formula_gradient("ReduceMin", reads="XY")
+def reduce_min_gradient(x: Values, y: Values, dy: Values, *, axes: Ints) -> Values:
     """dY shared evenly among the elements of X that equal their minimum Y."""
-    return _shared_among_ties(x, y, dy, axes=axes)
+    return _shared_among_ties(x, y, dy, axes)
 
 
 def _position_shape(data: Spec, *, axis: int, keepdims: bool) -> Shape:

@@ -6,13 +6,16 @@ from typing import Any
 
 from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, along
-from ops.core.declare import Kernel
+from ops.core.declare import Kernel, unlisted_rowwise
 from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
+from ops.formula.loop import BLOCK
+from ops.formula.tracing import Formula
+from ops.formula.walk import SUM_LANES
 from ops.library.adjoints import alike, filled, times_slopes
 from ops.runtime.layout import kept_shape
-from ops.runtime.summation import Axes
+from ops.runtime.summation import Axes, term_count
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 SUMMABLE = FLOATS | WIDE_INTEGERS
@@ -63,6 +66,17 @@ _BATCH = along(acts_on=_acts_on)._replace(
 )
 
 
+def along_rows(reduce: Formula, x: Spec, axes: Axes) -> Formula | None:
+    """The formula over these axes, if a loop is the quickest way: BLAS is better at columns and at very short rows.
+
+    A row is never divided, so a long one would hold back the formulas that join its loop.
+    """
+    suits = (
+        x.dtype in FLOATS and x.ndim - 1 in axes and x.shape[-1] > 1 and SUM_LANES <= term_count(x.shape, axes) <= BLOCK
+    )
+    return (lambda values: reduce(values, axes=axes)) if suits else None
+
+
 def _samples(domain: Interval, draw: Draw) -> Sample:
     shape = draw.shape()
     chosen = draw.rng.permutation(len(shape))[: draw.integer(0, len(shape))]
@@ -81,12 +95,17 @@ def reduction(
     scratch: int = 6,
     domain: Interval = (-2.0, 2.0),
     breaks_ties: bool = False,
+    rows: Formula | None = None,
 ) -> Callable[[Reducer], Reducer]:
     """Declare a Reduce op over a function of the data and the axes, whose result may keep them or not.
 
     `reads` says what its gradient op takes before dY: "X", "XY" or nothing. `work` is for each element, and
-    `scratch` counts copies of the data.
+    `scratch` counts copies of the data. `rows` is the same reduction of floats as a formula.
     """
+
+    def as_formula(data: Spec, axes: Array | None, *, keepdims: bool, noop_with_empty_axes: bool) -> Formula | None:
+        chosen = _chosen_axes(data.ndim, axes, noop_with_empty_axes)
+        return along_rows(rows, data, chosen) if rows and keepdims else None
 
     def gradient(forward: Forward) -> Node:
         data, axes = forward.inputs
@@ -109,6 +128,7 @@ def reduction(
                 scratch * data.nbytes + 32 * Spec(data.dtype, _shape(data, axes, **attrs)).size
             ),
             gradient=gradient,
+            as_formula=as_formula,
             batch=_BATCH,
             breaks_ties=breaks_ties,
             example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], keepdims=False),
@@ -175,6 +195,23 @@ def composite_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
             return apply(shape, shape, dy, axes)
 
         composite(**_gradient_options(name, function, reads))(from_data if reads else from_shape)
+        return function
+
+    return declare
+
+
+def formula_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
+    """Declare the gradient of a Reduce op over a formula of X, any Y, and dY, which reach it with the axes kept."""
+
+    def declare(function: Kernel) -> Kernel:
+        ports = ", ".join([*reads, "dY"])
+        rows = unlisted_rowwise(f"Through{name}({ports}) -> dX", function, work=lambda x, *_: 4096 * x.size)
+
+        def expansion(x: Symbol, *reduced: Symbol, axes: Ints, keepdims: bool = True) -> Term:
+            chosen = checked_axes(axes, x.ndim)
+            return Node(rows, x, *[reshaped(tensor, kept_shape(x.shape, chosen)) for tensor in reduced], axes=chosen)
+
+        composite(**_gradient_options(name, function, reads))(expansion)
         return function
 
     return declare

@@ -2,19 +2,17 @@
 
 import numpy as np
 
-from ops import Array, Node, Shape, Symbol, Term
-from ops.formula import fused
+from ops import Array, Ints, Node, Shape, Symbol, Term, Values
+from ops.formula import fused, rarely, times
 from ops.library.reduction.exponentials import log_sum_exp, softmax
-from ops.library.reduction.norms import measure, rescaled
-from ops.library.reduction.signature import composite_gradient, reduction, reduction_gradient, summed
-from ops.library.reduction.stretching import stretch
-from ops.library.zero_wins import times_upstream
+from ops.library.reduction.norms import average, euclidean_norm, in_safe_range, total, unit_vector
+from ops.library.reduction.signature import composite_gradient, formula_gradient, reduction
 from ops.runtime.layout import kept_shape
 from ops.runtime.summation import Axes, accurate_sum, term_count, wide_mean, wide_sum
-from opserve.dtypes import FLOATS, UNSIGNED
+from opserve.dtypes import FLOAT64, FLOATS, UNSIGNED
 
 
-@reduction("ReduceSum", reads="", work=512, scratch=3)
+@reduction("ReduceSum", reads="", work=512, scratch=3, rows=total)
 def reduce_sum(x: Array, axes: Axes) -> Array:
     """The sum along axes, which stays accurate however long they are."""
     return accurate_sum(x, axes)
@@ -26,7 +24,13 @@ def reduce_sum_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
     return Node("Expand", dy, shape)
 
 
-@reduction("ReduceMean", reads="")
+def _mean(x: Values, axes: Axes) -> Values:
+    wide, zoom = in_safe_range(x, axes)
+    quick = average(x, axes)
+    return rarely(~np.isfinite(quick), average(wide, axes) / zoom, quick) if x.dtype == FLOAT64 else quick
+
+
+@reduction("ReduceMean", reads="", rows=_mean)
 def reduce_mean(x: Array, axes: Axes) -> Array:
     """The mean along axes.
 
@@ -49,7 +53,7 @@ def reduce_mean_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
     return Node("Expand", dy / term_count(shape, axes), shape)
 
 
-@reduction("ReduceSumSquare", reads="X", flops=2)
+@reduction("ReduceSumSquare", reads="X", flops=2, rows=lambda x, axes: total(x * x, axes))
 def reduce_sum_square(x: Array, axes: Axes) -> Array:
     """The sum of squares along axes."""
     return wide_sum(x, axes, x) if x.dtype in FLOATS else accurate_sum(x * x, axes)
@@ -61,7 +65,7 @@ def reduce_sum_square_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
     return x * dy * 2
 
 
-@reduction("ReduceL1", reads="X", flops=2)
+@reduction("ReduceL1", reads="X", flops=2, rows=lambda x, axes: total(abs(x), axes))
 def reduce_l1(x: Array, axes: Axes) -> Array:
     """The sum of magnitudes along axes."""
     return accurate_sum(np.abs(x), axes)
@@ -73,71 +77,48 @@ def reduce_l1_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
     return Node("Sign", x) * dy
 
 
-@reduction("ReduceL2", reads="X", flops=2, work=4096, scratch=8)
+@reduction("ReduceL2", reads="X", flops=2, work=4096, scratch=8, rows=euclidean_norm)
 def reduce_l2(x: Array, axes: Axes) -> Array:
     """The Euclidean norm along axes.
 
     It is right even where the squares overflow or underflow. An integer norm is rounded down.
     """
-    _, norm, unit = measure(x if x.dtype in FLOATS else x.astype(np.float64), axes, 2)
-    norm *= unit
+    norm = fused(euclidean_norm)(x if x.dtype in FLOATS else x.astype(FLOAT64), axes=axes)
     return norm if x.dtype in FLOATS else norm.astype(np.uint64)
 
 
-def _turning(x: Symbol, unit: Term, direction: Term, axes: Axes) -> Term:
-    """The part of the direction that lies across the unit vector, over the norm. It is 0 where the norm is."""
-    norm = Node("ReduceL2", x, axes, noop_with_empty_axes=True)
-    zero = Node("Equal", norm, 0)
-    return Node("Where", zero, 0, direction - unit * summed(direction * unit, axes)) / Node("Where", zero, 1, norm)
-
-
-@reduction_gradient("ReduceL2", reads="X", curvature=_turning, work=4096)
-def reduce_l2_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+@formula_gradient("ReduceL2", reads="X")
+def reduce_l2_gradient(x: Values, dy: Values, *, axes: Ints) -> Values:
     """dY · X / ‖X‖, and 0 where the norm is."""
-    values, norm, _ = measure(x, axes, 2)
-    norm[norm == 0] = 1
-    return times_upstream(stretch(np.divide, values, norm), dy)
+    return times(dy, unit_vector(x, axes=axes, p=2))
 
 
-def _sum_in_units(x: Array, axes: Axes) -> tuple[Array, Array | float]:
-    """The sum as a product of two factors, which are finite even if it overflows."""
-    total = wide_sum(x, axes)
-    if np.isfinite(total).all():
-        return total, 1.0
-    values, unit = rescaled(x, axes, 1.0)
-    return wide_sum(values, axes), unit
+def _log_sum(x: Values, axes: Axes) -> Values:
+    wide, zoom = in_safe_range(x, axes, 1.0)
+    plain = total(x.astype(FLOAT64), axes)
+    return rarely(~np.isfinite(plain), np.log(total(wide, axes)) - np.log(zoom), np.log(plain)).astype(x.dtype)
 
 
-@reduction("ReduceLogSum", reads="X", types=FLOATS, work=1024, domain=(0.1, 2.0))
+@reduction("ReduceLogSum", reads="X", types=FLOATS, work=1024, domain=(0.1, 2.0), rows=_log_sum)
 def reduce_log_sum(x: Array, axes: Axes) -> Array:
     """The logarithm of the sum along axes."""
-    total, unit = _sum_in_units(x, axes)
-    return np.asarray(np.log(total) + np.log(unit))
+    return fused(_log_sum)(x, axes=axes)
 
 
-@reduction_gradient(
-    "ReduceLogSum", reads="X", curvature=lambda x, slopes, direction, axes: -summed(direction * slopes, axes) * slopes
-)
-def reduce_log_sum_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+@formula_gradient("ReduceLogSum", reads="X")
+def reduce_log_sum_gradient(x: Values, dy: Values, *, axes: Ints) -> Values:
     """dY over the sum of X, repeated along the reduced axes."""
-    total, unit = _sum_in_units(x, axes)
-    quotient = np.where((dy == 0) | np.isinf(total), 0, dy / total / unit)
-    return np.broadcast_to(quotient.astype(x.dtype), x.shape)
+    wide, zoom = in_safe_range(x, axes, 1.0)
+    return times(dy.astype(FLOAT64), zoom / total(wide, axes))
 
 
-@reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=4096)
+@reduction("ReduceLogSumExp", reads="X", types=FLOATS, flops=4, work=4096, rows=log_sum_exp)
 def reduce_log_sum_exp(x: Array, axes: Axes) -> Array:
     """log Σ exp x along axes, which overflows only where the result does."""
     return fused(log_sum_exp)(x, axes=axes) if x.size else np.full(kept_shape(x.shape, axes), -np.inf)
 
 
-def change_of_softmax(softmax: Term, direction: Term, axes: Axes) -> Term:
-    """The second centring removes what the first lost where one weight is near 1."""
-    centred = direction - summed(softmax * direction, axes)
-    return softmax * (centred - summed(softmax * centred, axes))
-
-
-@reduction_gradient("ReduceLogSumExp", reads="X", curvature=lambda x, *rest: change_of_softmax(*rest), work=4096)
-def reduce_log_sum_exp_gradient(x: Array, dy: Array, axes: Axes) -> Array:
+@formula_gradient("ReduceLogSumExp", reads="X")
+def reduce_log_sum_exp_gradient(x: Values, dy: Values, *, axes: Ints) -> Values:
     """dY times the softmax of X over the reduced axes."""
-    return times_upstream(fused(softmax)(x, axes=axes), dy)
+    return times(dy, softmax(x, axes=axes))

@@ -10,7 +10,7 @@ from ops.core.spec import broadcast_shape
 from ops.library.shape.arguments import COPY_WORK, SUM_WORK, checked_sizes, listed
 from ops.library.shape.reshaping import VIEW
 from ops.runtime.summation import sum_to_shape
-from opserve.dtypes import ALL
+from opserve.dtypes import ALL, FLOAT32, FLOAT64
 
 
 def _expand_shape(x: Tensor, shape: Array) -> Shape:
@@ -35,6 +35,7 @@ def _expand_stack(call: Stack) -> Node:
     shape=_expand_shape,
     decides_shape=["shape"],
     gradient=GO(0),
+    as_formula=lambda x, shape: np.positive if x.dtype in (FLOAT32, FLOAT64) else None,
     batch=Batching(_expand_stack, lambda call: broadcast_lanes([call.inputs[0].shape], call.outputs[0].shape)),
     example=Sample([[1.0], [2.0]], [2, 3]),
     samples=_expand_samples,
