@@ -97,7 +97,6 @@ class Loop:
         # Where vectors lie across the rows, NumPy takes several at a time too.
         self._rows_abreast = max(min(WIDEST, 4 * BLOCK // max(self._row, 1)), 1)
         self._effort = self._size * kernel.effort
-        self._is_empty = not any(spec.size for spec in outputs)
         self._routes: dict[Hashable, _Route] = {}
 
     def _threads(self) -> int:
@@ -130,8 +129,8 @@ class Loop:
         self, arrays: Sequence[Array], takeovers: Mapping[int, int] | None = None, out: Sequence[Array] | None = None
     ) -> list[Array]:
         """`takeovers` names, for some outputs, an input of the same dtype and shape that may be overwritten."""
-        if self._is_empty:
-            return list(out or [np.empty(spec.shape, spec.dtype) for spec in self._outputs])
+        if not self._size:
+            return self._of_empty_rows(arrays, list(out or [np.empty(x.shape, x.dtype) for x in self._outputs]))
         key = tuple([x.strides for x in ((*arrays, *out) if out else arrays)])
         if (route := self._routes.get(key)) is None:
             route, outputs = self._route(key, arrays, out)
@@ -179,6 +178,17 @@ class Loop:
             return loop.run(arrays)
 
         return run
+
+    @np.errstate(all="ignore")
+    def _of_empty_rows(self, arrays: Sequence[Array], outputs: list[Array]) -> list[Array]:
+        """A sum of nothing still has a value. The strides of an empty array say nothing, so there is no walk."""
+        if any(y.size for y in outputs):
+            rank = len(self._shape)
+            order = sorted(range(rank), key=self._axes.__contains__)
+            views = [x[(None,) * (rank - x.ndim) + (...,)].transpose(order) for x in (*arrays, *outputs)]
+            block = Block(tuple([self._shape[axis] for axis in order]), len(self._axes), along=True)
+            self._kernel.evaluator.run(block, views[: len(arrays)], views[len(arrays) :])
+        return outputs
 
     def _run_in_pieces(self, route: _Route, arrays: tuple[Array, ...], is_compiled: bool) -> None:
         threads, walk = self._threads(), route.walk

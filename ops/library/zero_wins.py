@@ -13,9 +13,9 @@ chain_product: Multiply = fused(times)
 
 
 def with_chain_products(compute: Callable[[Multiply], Array]) -> Array:
-    """`compute(multiply)`, done again with `chain_product` only if plain products give a NaN.
+    """`compute(multiply)`, done again with zero winning only if plain products give a NaN.
 
     For a kernel that learns of overflow from NumPy's own products.
     """
     result = compute(np.multiply)
-    return compute(chain_product) if np.isnan(result.max(initial=0)) else result
+    return compute(times) if np.isnan(result.max(initial=0)) else result

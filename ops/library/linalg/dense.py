@@ -8,12 +8,14 @@ from ops import Array, Draw, Sample, Shape, Spec, Tensor, composite, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.gradient import GO, Forward, Gradients, I, Node, Symbol, Term, reshaped
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
+from ops.formula import fused
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
 from ops.library.linalg.stacking import Matrices, stacked_product
-from ops.library.reduction.stretching import stretch
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, WIDE_INTEGERS
+
+_add = fused(np.add)
 
 
 def _swapped(shape: Shape, swap: bool) -> Shape:
@@ -149,7 +151,7 @@ def gemm(
     if c is None or beta == 0:
         return y
     term = _times(c, beta)
-    return stretch(np.add, y, term, y) if y.dtype == term.dtype else np.asarray(y + term)
+    return _add(y, term, out=y) if y.dtype == term.dtype else np.asarray(y + term)
 
 
 def _weights_shape(a: Spec, dy: Spec, *, transB: bool) -> Shape:

@@ -20,7 +20,7 @@ def _checked(x: Spec, at: str, groups: int | None, **per_channel: Spec) -> Shape
 
 
 def _grouped(x: Symbol, groups: int, epsilon: float) -> tuple[Standardizing, Shape, Shape]:
-    """The groups as rows, and the shapes that X and a vector then take. Several channels to a group split their axis."""
+    """The groups as rows, and the shapes that X and a vector then take. Larger groups split the channel axis."""
     channels = x.shape[1:2] if groups == x.shape[1] else (groups, x.shape[1] // groups)
     shape = (x.shape[0], *channels, *x.shape[2:])
     rows = Standardizing(reshaped(x, shape), tuple(range(2, len(shape))), epsilon)

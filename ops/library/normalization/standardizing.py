@@ -43,7 +43,7 @@ def _moments(x: Values, *, axes: Ints, epsilon: float, centred: bool) -> _Moment
         quick = average(wide * wide, axes) - mean * mean
         variance = rarely(mean * mean > _CANCELS * quick, variance, quick)
     # Zooming out could lose epsilon, which is all that a constant row has.
-    own_zoom = np.where(variance == 0, np.maximum(zoom, 1.0), zoom) if x.dtype == FLOAT64 else zoom
+    own_zoom: Values = np.where(variance == 0, np.maximum(zoom, 1.0), zoom) if x.dtype == FLOAT64 else zoom
     factor = 1 / np.sqrt(variance + epsilon * own_zoom * own_zoom)
     return _Moments(deviations, factor, mean / zoom, variance / zoom / zoom, factor * own_zoom)
 
@@ -142,8 +142,12 @@ class Standardizing:
     """The expressions of a composite that standardizes `x` along `axes`. The statistics keep those, and are float64."""
 
     def __init__(self, x: Term, axes: Axes, epsilon: float, centred: bool = True) -> None:
-        self._on_rows = lambda op, *others: Node(op, x, *others, axes=axes, epsilon=epsilon, centred=centred)
+        self._x = x
+        self._attrs: dict[str, Any] = {"axes": axes, "epsilon": epsilon, "centred": centred}
         self.mean, self.variance, self.inverse_deviation = map(self._on_rows, (_MEAN, _VARIANCE, _INVERSE_DEVIATION))
+
+    def _on_rows(self, op: Op, *others: Expression) -> Term:
+        return Node(op, self._x, *others, **self._attrs)
 
     def normalized(self, scale: Term, bias: Term | None = None) -> Term:
         return self._on_rows(_NORMALIZED, scale, bias)

@@ -3,23 +3,24 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ops import Array, Draw, DType, Sample, Shape, Spec, op, require
+from ops import Array, Draw, DType, Sample, Shape, Spec, checkpoint, op, require
 from ops.core.batching import Site, Stack, along
 from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term
 from ops.core.spec import checked_axis, require_shape
 from ops.library.reduction.signature import SUMMABLE
-from ops.library.reduction.stretching import pieces
 from ops.library.reduction.widening import within_range
 from ops.library.zero_wins import Multiply, with_chain_products
+from ops.runtime.layout import memory_order
 from opserve.dtypes import FLOAT32, FLOAT64
 
 _LARGE = 16_384
 _GROUP = 8
+_PIECE = 131_072
 
 
 def _shape(x: Spec, axis: Spec, dy: Spec | None = None) -> Shape:
@@ -52,9 +53,18 @@ def _accumulate(combine: np.ufunc, terms: Array, out: Array) -> None:
     return None
 
 
+def _pieces(x: Array) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut `x` along its outermost axis, unless that is the first, so that temporaries stay cached."""
+    axis = next(axis for axis in memory_order(x.strides) if x.shape[axis] > 1)
+    step = max(1, _PIECE * x.shape[axis] // x.size) if axis else len(x)
+    for start in range(0, x.shape[axis], step):
+        checkpoint()
+        yield (*[slice(None)] * axis, slice(start, start + step))
+
+
 def _accumulate_in_groups(combine: np.ufunc, terms: Array, out: Array, carried: DType) -> None:
     """NumPy's scan is not vectorised, so it gets only the totals of short groups, which are scanned side by side."""
-    for piece in pieces(terms, whole_axis=0):
+    for piece in _pieces(terms):
         source, target = terms[piece], out[piece]
         partials = [source[place::_GROUP].astype(carried) for place in range(_GROUP)]
         for earlier, later in itertools.pairwise(partials):

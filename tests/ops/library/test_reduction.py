@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ops import OpError
 from ops.inprocess import gradient, run
-from ops.library.reduction.stretching import stretch
 
 INF, NAN = np.inf, np.nan
 
@@ -119,17 +118,6 @@ def test_top_k_breaks_ties_by_index(largest, dtype):
         values, indices = run("TopK", x, [count], largest=largest)
         assert_array_equal(indices, np.argsort(keys, kind="stable")[:, :count])
         assert_array_equal(values, np.take_along_axis(x, indices, 1))
-
-
-@pytest.mark.parametrize("operand_shape", [(), (48,), (31, 1), (31, 48), (30, 1, 1), (30, 1, 48), (30, 31, 48)])
-def test_stretch_agrees_with_broadcasting_and_keeps_the_layout(operand_shape):
-    rng = np.random.default_rng(0)
-    x, operand = rng.random((30, 31, 48)), rng.random(operand_shape)
-    for laid_out in (x, np.asfortranarray(x), x.mT.copy().mT):
-        result = stretch(np.subtract, laid_out, operand)
-        assert result.strides == laid_out.strides
-        assert_array_equal(result, x - operand)
-    assert_array_equal(stretch(np.subtract, x[::-1], operand), x[::-1] - operand)
 
 
 @pytest.mark.parametrize(
