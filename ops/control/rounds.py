@@ -126,6 +126,9 @@ def appended(at: Place, rounds: Rounds[int], collected: Sequence[int]) -> list[i
     """Append the scan. Returns its last states, then the stack of each of `collected`."""
     if not (rounds.initial or collected):
         return []
+    carried = (rounds.initial, rounds.following, rounds.stacks, rounds.shared)
+    if not at.trace.twins.keys().isdisjoint([*collected, *(x for values in carried for x in values.values())]):
+        raise UnsettledError  # A quantized value's twin follows it only through rounds that are written out.
     scan, inputs = rounds.scan([*rounds.initial], collected, closed=False)
     return list(at.apply(op_for(scan), inputs, scan=scan))
 

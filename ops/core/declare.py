@@ -192,6 +192,10 @@ def unlisted(signature: str, kernel: Rule, **options: Unpack[OpOptions]) -> Op:
     return _declared(signature, kernel, dict(options), elementwise=False)
 
 
+def unlisted_composite(signature: str, function: Rule, **options: Unpack[OpOptions]) -> Op:
+    return _declared(signature, function, {**options, "decomposition": function, "composite": True}, elementwise=False)
+
+
 def unlisted_pointwise(signature: str, kernel: Rule, **options: Unpack[PointwiseOptions]) -> Op:
     return _declared(signature, kernel, {**options, "is_formula": True}, elementwise=True)
 

@@ -16,6 +16,7 @@ from ops.core.spec import Shape, Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
 from ops.graph.marks import MARK, STOP
 from ops.graph.recipe import Emitter, Recipe
+from ops.graph.twins import PAIR, add_with_twins
 from ops.runtime.budget import Budget, checkpoint
 from opserve.dtypes import BOOL, FLOAT64, INT64, MAX_RANK, Array, DType, widened
 
@@ -69,6 +70,8 @@ class Trace:
         self.foldable: set[int] = set(graph.weights)
         self.chained: set[int] = set()
         """The values that carry a derivative: seeds, tangents, and whatever is computed from them."""
+        self.twins: dict[int, int] = {}
+        """For each quantized value, the same numbers as floats."""
         self.composites: list[Step] = []
         """The calls whose expansions stand in `steps`."""
         self.containers: dict[int, Any] = {}
@@ -224,6 +227,20 @@ class Trace:
 
         Returns its outputs. Unless `outputs` numbers them, they are those of an equal earlier step, or else new.
         """
+        if op is PAIR or (self.twins and not (op.composite or op.unfold) and not self.twins.keys().isdisjoint(inputs)):
+            return add_with_twins(self, op, inputs, attrs, origin, output_count, outputs)
+        return self.append(op, inputs, attrs, origin, output_count, outputs)
+
+    def append(
+        self,
+        op: Op,
+        inputs: Sequence[int | None],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        output_count: int | None = None,
+        outputs: tuple[int, ...] = (),
+    ) -> tuple[int, ...]:
+        """As `add`, with no regard to twins."""
         checkpoint()
         if op.unfold:
             return self._renumbered(op.unfold(self, inputs, attrs, origin, output_count), outputs)

@@ -16,7 +16,7 @@ from ops.core.spec import Spec
 from ops.graph.graph import Graph, NamedNode, Origin, build_graph
 from ops.graph.model import ModelError
 from ops.onnx.opsets import NodeList
-from ops.onnx.tensors import array_of, attribute_of
+from ops.onnx.tensors import array_of, attribute_of, narrow_types
 from opserve.dtypes import BY_ONNX_NUMBER, FLOAT32
 
 _INNER_GRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",), "SequenceMap": ("body",)}
@@ -109,6 +109,7 @@ class ControlNode:
                 source, inner[name] = self._sources[name], []
                 target.nodes = inner[name]
                 target.weights.update({x.name: array_of(x, self._path) for x in source.initializer})
+                target.narrow.update(narrow_types({x.name: x for x in source.initializer}))
                 target.weights.update({x.values.name: array_of(x, self._path) for x in source.sparse_initializer})
                 for index, each in enumerate(source.node):
                     lacking |= translate(each, Origin(f"{self._origin.label}, {name} node {index} ({each.op_type})"))

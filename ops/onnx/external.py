@@ -15,17 +15,17 @@ from ops.graph.stamps import Stamps, stamp_of
 from opserve.dtypes import Array, DType
 
 
-def read_external(tensor: onnx.TensorProto, dtype: DType, model_file: Path) -> Array:
+def read_external(tensor: onnx.TensorProto, dtype: DType, model_file: Path, shape: tuple[int, ...]) -> Array:
     """onnx's own reader would not do: it refuses every symbolic or hard link."""
     stored = onnx.external_data_helper.ExternalDataInfo(tensor)
     what = _what(tensor, stored.location)
     path = _resolved(stored.location, model_file, what)
-    offset, needed = stored.offset or 0, math.prod(tensor.dims) * dtype.itemsize
+    offset, needed = stored.offset or 0, math.prod(shape) * dtype.itemsize
     available = max(path.stat().st_size - offset, 0)
     length = available if stored.length is None else min(stored.length, available)
     if length != needed:
         raise ModelError(f"{what}, which has {length:,} bytes for it in place of {needed:,}.")
-    array = np.empty(tuple(tensor.dims), dtype)
+    array = np.empty(shape, dtype)
     with path.open("rb") as file:
         file.seek(offset)
         if file.readinto(array.reshape(-1).view(np.uint8).data) != needed:

@@ -16,8 +16,7 @@ from ops.onnx.external import external_files
 from ops.onnx.finding import find_models, log_skipped
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
-from ops.onnx.tensors import array_of, declared_of, dtype_of
-from opserve.dtypes import BY_ONNX_NUMBER
+from ops.onnx.tensors import READABLE, array_of, declared_of, dtype_of, narrow_types
 
 
 def load_model(path: Path, expose_internals: bool = False) -> Graph:
@@ -81,18 +80,18 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
     source = model.graph
     if not source.output:
         raise ModelError("It has no outputs.")
-    weights = {
-        tensor.name: array_of(tensor, path) for tensor in source.initializer if tensor.data_type in BY_ONNX_NUMBER
-    }
+    weights = {tensor.name: array_of(tensor, path) for tensor in source.initializer if tensor.data_type in READABLE}
     weights |= {tensor.values.name: array_of(tensor, path) for tensor in source.sparse_initializer}
     inputs = {value.name: value.type for value in source.input if value.name not in weights}
     outputs = {value.name: value.type for value in source.output}
     inner = [*weights, *(name for node in source.node for name in node.output if name)]
     target = NodeList(weights, {*inputs, *inner})
+    target.narrow = narrow_types({tensor.name: tensor for tensor in source.initializer})
     add_nodes(model, path, target, name_nodes=expose_internals)
     # A weight of a type that we lack is refused only now, since the ops that we lack say more about such a model.
     for tensor in source.initializer:
-        dtype_of(tensor.data_type, f"The weight {quoted(tensor.name)}")
+        if tensor.data_type not in READABLE:
+            dtype_of(tensor.data_type, f"The weight {quoted(tensor.name)}")
     declared = {name: declared_of(name, type_) for name, type_ in (outputs | inputs).items()}
 
     stored = {name: read_only(array) for name, array in target.weights.items()}

@@ -12,15 +12,18 @@ from ops.core.errors import quoted
 from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode, Origin
 from ops.graph.model import ModelError
+from ops.onnx import fused, quantized
 from ops.onnx.control import CONTROL_OPS, ControlNode, bound, passed_types
 from ops.onnx.functions import body_of
 from ops.onnx.lacking import lacking_message
 from ops.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET, UPGRADES, NodeList, add_upgraded
-from ops.onnx.tensors import attribute_of
+from ops.onnx.spelling import add_spelled
+from ops.onnx.tensors import attribute_of, narrow_types
 from opserve.dtypes import MAX_RANK, Array
 
 Opsets = Mapping[str, int]
 _FunctionKey = tuple[str, str, str]
+_SPELLINGS = quantized.SPELLINGS | fused.SPELLINGS
 
 
 def _domain(name: str) -> str:
@@ -42,7 +45,8 @@ def _full_name(node: NodeProto) -> str:
 
 
 def _is_ours(node: NodeProto) -> bool:
-    return _full_name(node) in UPGRADES or find_serving(_full_name(node)) is not None
+    name = _full_name(node)
+    return name in UPGRADES or name in _SPELLINGS or find_serving(name) is not None
 
 
 def _trimmed(names: Iterable[str]) -> list[str]:
@@ -129,13 +133,19 @@ class Translation:
         attrs = {attribute.name: attribute_of(attribute, self._path) for attribute in node.attribute}
         if node.op_type == "Constant" and len(node.output) == 1 and [*attrs] in (["value"], ["sparse_value"]):
             (self._target.weights[node.output[0]],) = attrs.values()
+            self._target.narrow |= narrow_types({node.output[0]: node.attribute[0].t})
             return
+        if node.op_type == "Identity" and node.input and (narrow := self._target.narrow.get(node.input[0])):
+            self._target.narrow |= dict.fromkeys(node.output, narrow)
         self._types.pending.append((node, opsets))
         # The number of Split's outputs, named or not, decides their sizes.
         outputs = [*node.output] if node.op_type == "Split" else _trimmed(node.output)
         named = NamedNode(_full_name(node), _trimmed(node.input), outputs, attrs, origin)
         try:
-            add_upgraded(named, opsets[domain], self._target)
+            if spelling := _SPELLINGS.get(_full_name(node)):
+                add_spelled(named, spelling, self._target)
+            else:
+                add_upgraded(named, opsets[domain], self._target)
         except (LookupError, TypeError, ValueError):
             raise ModelError(f"{origin.label} is not valid in opset {opsets[domain]}.") from None
 

@@ -22,6 +22,8 @@ class NodeList:
     def __init__(self, weights: dict[str, Array], taken: set[str]) -> None:
         self.nodes: list[NamedNode] = []
         self.weights = weights
+        self.narrow: dict[str, int] = {}
+        """ONNX's number for the type of each weight that is held in a wider dtype."""
         self._taken = taken
 
     def fresh(self, stem: str) -> str:
@@ -29,6 +31,11 @@ class NodeList:
         while name in self._taken:
             name += "#"
         self._taken.add(name)
+        return name
+
+    def constant(self, array: Array) -> str:
+        name = self.fresh("constant")
+        self.weights[name] = array
         return name
 
 
@@ -45,9 +52,7 @@ class Rewrite:
         self._after: list[NamedNode] = []
 
     def constant(self, numbers: Any, dtype: Any = INT64) -> str:
-        name = self._target.fresh("constant")
-        self._target.weights[name] = np.array(numbers, dtype)
-        return name
+        return self._target.constant(np.array(numbers, dtype))
 
     def is_empty(self, name: str | None) -> bool:
         return name in self._target.weights and not self._target.weights[name].size

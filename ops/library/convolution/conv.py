@@ -36,7 +36,7 @@ def _kernel(x: Shape, w: Shape, kernel_shape: Ints | None) -> Shape:
     return w[2:]
 
 
-def _convolution(x: Shape, w: Shape, *, group: int, kernel_shape: Ints | None = None, **window: Any) -> Convolution:
+def convolution_of(x: Shape, w: Shape, *, group: int, kernel_shape: Ints | None = None, **window: Any) -> Convolution:
     axes = slide(spatial_sizes(x, "X"), _kernel(x, w, kernel_shape), **window)
     require(group >= 1 and w[0] % group == 0, "group", f"needs a positive group that divides W's first axis, {w[0]}.")
     require(x[1] == w[1] * group, "W", f"has filters for {w[1]} channels in each of {group} groups, but X has {x[1]}.")
@@ -62,7 +62,7 @@ def _declared(check: Callable[..., Convolution], first: Side, second: Side, resu
 
 
 def _check_conv(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Convolution:
-    convolution = _convolution(x.shape, w.shape, **attrs)
+    convolution = convolution_of(x.shape, w.shape, **attrs)
     if b is not None:
         require_shape(b, w.shape[:1], "B")
     return convolution
@@ -137,7 +137,7 @@ def conv(
 
 def _check_input_gradient(dy: Tensor, w: Tensor, *, input_shape: Ints, **attrs: Any) -> Convolution:
     spatial_sizes(input_shape, "input_shape")
-    convolution = _convolution(input_shape, w.shape, cropping=True, **attrs)
+    convolution = convolution_of(input_shape, w.shape, cropping=True, **attrs)
     require_shape(dy, convolution.features, "dY")
     return convolution._replace(transposed=True)
 
@@ -174,7 +174,7 @@ def _check_weight_gradient(x: Tensor, dy: Tensor, *, kernel_shape: Ints, group: 
     spatial_sizes(dy.shape, "dY")
     require(group >= 1, "group", "needs a positive group.")
     filters = (dy.shape[1], x.shape[1] // group, *kernel)
-    convolution = _convolution(x.shape, filters, group=group, cropping=True, **window)
+    convolution = convolution_of(x.shape, filters, group=group, cropping=True, **window)
     require_shape(dy, convolution.features, "dY")
     return convolution
 
@@ -243,7 +243,7 @@ def _check_transpose(x: Tensor, w: Tensor, b: Tensor | None, **attrs: Any) -> Co
     if b is not None:
         require_shape(b, (w.shape[1] * group,), "B")
     window: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": (*before, *after), "cropping": True}
-    convolution = _convolution((x.shape[0], w.shape[1] * group, *image), w.shape, group=group, **window)
+    convolution = convolution_of((x.shape[0], w.shape[1] * group, *image), w.shape, group=group, **window)
     return convolution._replace(transposed=True)
 
 
@@ -288,7 +288,7 @@ def conv_transpose(
 
 
 def _check_cropped(dy: Tensor, w: Tensor, **attrs: Any) -> Convolution:
-    return _convolution(dy.shape, w.shape, cropping=True, **attrs)
+    return convolution_of(dy.shape, w.shape, cropping=True, **attrs)
 
 
 def _cropped_gradients(call: Forward) -> Gradients:

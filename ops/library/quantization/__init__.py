@@ -1,0 +1,1 @@
+"""Floats held as small integers, and the products of those."""
