@@ -26,6 +26,7 @@ from app.main import Service
 from app.settings import MIB, Settings, available_cpus
 from app.supervisor import REPLACED, STOP_SIGNALS, Flag, Supervisor
 from ops.formula.compiling import set_compiling
+from ops.graph.packings import set_room
 from ops.runtime.threads import set_thread_count
 
 if TYPE_CHECKING:
@@ -134,6 +135,7 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
         settings = service.catalogue.settings
         set_thread_count(settings.threads or available_cpus())
         set_compiling("when it pays" if settings.compile else "never")
+        set_room(service.gateway.admission.packed_bytes)
         keep_freed_memory(kept_bytes(settings))
         sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.
         service.gateway.metrics.take_row(row)

@@ -94,46 +94,46 @@ class Network(NamedTuple):
     """The axes that every input may vary, and their names."""
 
 
-def _frozen(make: Callable[[], nn.Module]) -> nn.Module:
+def frozen(make: Callable[[], nn.Module]) -> nn.Module:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return make().eval().requires_grad_(False)
 
 
-def _normal(*shape: int) -> Tensor:
+def normal(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(math.prod(shape)))
 
 
 def _images(batch: int = 2, side: int = 224) -> dict[str, Tensor]:
-    return {"image": _normal(batch, 3, side, side)}
+    return {"image": normal(batch, 3, side, side)}
 
 
 def resnet18() -> Network:
-    return Network(_frozen(lambda: ResNet((2, 2, 2, 2), bottleneck=False)), _images, "logits", {0: "batch"})
+    return Network(frozen(lambda: ResNet((2, 2, 2, 2), bottleneck=False)), _images, "logits", {0: "batch"})
 
 
 def resnet50() -> Network:
-    return Network(_frozen(lambda: ResNet((3, 4, 6, 3), bottleneck=True)), _images, "logits", {0: "batch"})
+    return Network(frozen(lambda: ResNet((3, 4, 6, 3), bottleneck=True)), _images, "logits", {0: "batch"})
 
 
 def mobilenet() -> Network:
-    return Network(_frozen(vision.MobileNet), _images, "logits", {0: "batch"})
+    return Network(frozen(vision.MobileNet), _images, "logits", {0: "batch"})
 
 
 def convnext() -> Network:
-    return Network(_frozen(vision.ConvNeXt), _images, "logits", {0: "batch"})
+    return Network(frozen(vision.ConvNeXt), _images, "logits", {0: "batch"})
 
 
 def unet() -> Network:
-    return Network(_frozen(vision.UNet), functools.partial(_images, side=64), "map", {0: "batch"})
+    return Network(frozen(vision.UNet), functools.partial(_images, side=64), "map", {0: "batch"})
 
 
 def minilm(layers: int = 6) -> Network:
     def inputs(batch: int = 2, tokens: int = 16) -> dict[str, Tensor]:
         mask = torch.ones(batch, tokens, dtype=torch.int64)
-        return {"inputs_embeds": _normal(batch, tokens, 384), "attention_mask": mask}
+        return {"inputs_embeds": normal(batch, tokens, 384), "attention_mask": mask}
 
-    return Network(_frozen(lambda: MiniLM(layers)), inputs, "last_hidden_state", {0: "batch", 1: "tokens"})
+    return Network(frozen(lambda: MiniLM(layers)), inputs, "last_hidden_state", {0: "batch", 1: "tokens"})
 
 
 def export(network: Network, path: Path, dynamo: bool = False, opset: int | None = None) -> Path:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bench.networks import Network, _frozen, _normal
+from bench.networks import Network, frozen, normal
 
 
 class PreNormLayer(nn.Module):
@@ -29,9 +29,9 @@ def vision_transformer() -> Network:
         return nn.Sequential(*(PreNormLayer(192, 3) for _ in range(6)), nn.LayerNorm(192))
 
     def inputs(batch: int = 2, tokens: int = 50) -> dict[str, Tensor]:
-        return {"input": _normal(batch, tokens, 192)}
+        return {"input": normal(batch, tokens, 192)}
 
-    return Network(_frozen(make), inputs, "features", {0: "batch", 1: "tokens"})
+    return Network(frozen(make), inputs, "features", {0: "batch", 1: "tokens"})
 
 
 class RmsNorm(nn.Module):
@@ -88,10 +88,10 @@ class Decoder(nn.Module):
 
 def decoder() -> Network:
     def inputs(batch: int = 2, tokens: int = 4) -> dict[str, Tensor]:
-        cache = _normal(2, batch, 4, 8, 64, 64)
-        return {"embeds": _normal(batch, tokens, 512), "keys": cache[0], "values": cache[1]}
+        cache = normal(2, batch, 4, 8, 64, 64)
+        return {"embeds": normal(batch, tokens, 512), "keys": cache[0], "values": cache[1]}
 
-    return Network(_frozen(Decoder), inputs, "hidden", {0: "batch"})
+    return Network(frozen(Decoder), inputs, "hidden", {0: "batch"})
 
 
 def narrow() -> Network:
@@ -99,7 +99,7 @@ def narrow() -> Network:
         hidden = [layer for _ in range(4) for layer in (nn.GELU(), nn.Linear(64, 64))]
         return nn.Sequential(nn.Linear(3, 64), *hidden, nn.GELU(), nn.Linear(64, 1))
 
-    return Network(_frozen(make), lambda batch=7: {"input": _normal(batch, 3)}, "field", {0: "batch"})
+    return Network(frozen(make), lambda batch=7: {"input": normal(batch, 3)}, "field", {0: "batch"})
 
 
 class Forecaster(nn.Module):
@@ -112,7 +112,7 @@ class Forecaster(nn.Module):
 
 
 def recurrent() -> Network:
-    return Network(_frozen(Forecaster), lambda batch=1: {"series": _normal(batch, 200, 16)}, "forecast", {0: "batch"})
+    return Network(frozen(Forecaster), lambda batch=1: {"series": normal(batch, 200, 16)}, "forecast", {0: "batch"})
 
 
 class MessagePassing(nn.Module):
@@ -138,4 +138,4 @@ class MessagePassing(nn.Module):
 
 
 def graph_network() -> Network:
-    return Network(_frozen(MessagePassing), lambda: {"nodes": _normal(1500, 64)}, "updated", {})
+    return Network(frozen(MessagePassing), lambda: {"nodes": normal(1500, 64)}, "updated", {})

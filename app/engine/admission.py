@@ -7,6 +7,7 @@ from collections.abc import Callable
 from app.allocator import kept_bytes
 from app.settings import MIB, Settings
 from ops.core.errors import OpError
+from ops.graph import packings
 
 QUICK_LANES = 4
 LONG_LANES = 8
@@ -87,7 +88,10 @@ class Admission:
 
     def __init__(self, settings: Settings, weight_bytes: int, report: Callable[[str, int], None]) -> None:
         usable = (settings.memory * 9 // 10 - weight_bytes) // settings.workers  # The workers share the weights.
-        share = max(usable - WORKER_BYTES - kept_bytes(settings), 96 * MIB)
+        spare = usable - WORKER_BYTES - kept_bytes(settings)
+        self.packed_bytes = max(min(packings.BYTES_PER_WEIGHT_BYTE * weight_bytes, packings.MOST_BYTES, spare // 4), 0)
+        """For the worker's own copies of weights, in the forms that kernels read fastest."""
+        share = max(spare - self.packed_bytes, 96 * MIB)
         work = max(share * 2 // 3, settings.max_memory or 0)
         self.bodies = Pool("memory for bodies", share // 3, settings, lambda used: report("bodies", used))
         self.work = Pool("memory for work", work, settings, lambda used: report("work", used))

@@ -1,5 +1,6 @@
 """One checked call of an op: its output types, its cost, and the function that computes it."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -89,8 +90,12 @@ class Call:
     def planned(self, setting: Setting) -> "Call":
         """The same call, by the method that suits its place in a plan."""
         assert self.op.method
-        call = Call(self.op, self.inputs, self.attrs, self.output_count, self.derivatives)
-        call.method = self.op.method(setting, *self.inputs, **self._named(self.op.method))
+        if (method := self.op.method(setting, *self.inputs, **self._named(self.op.method))) is None:
+            return self
+        call = copy.copy(self)
+        call.method = method
+        for cached in ("scratch", "array_kernel"):
+            vars(call).pop(cached, None)
         return call
 
     def symbols(self) -> list[Any]:

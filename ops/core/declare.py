@@ -91,7 +91,7 @@ class OpOptions(Options, total=False):
     bilinear: Collection[int]
     """The positions of the inputs that are multiplied together, and summed. In a derivative, zero wins among them."""
     method: Rule
-    """Takes a `Setting` before the inputs, and gives the `Method` that the plan runs in place of the kernel."""
+    """Takes a `Setting` before the inputs, and gives the `Method` that the plan runs, or None for the kernel."""
     as_formula: Rule
     """Gives a row formula of the first input to run in the kernel's place, so that the call fuses, or else None.
 

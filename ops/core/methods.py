@@ -18,7 +18,11 @@ class Packer(NamedTuple):
         return self.kept is not None
 
     def __call__(self, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
-        return self.kept(pack, w, *args) if self.kept else pack(w, *args)
+        return self.kept(True, pack, w, *args) if self.kept else pack(w, *args)
+
+    def if_there_is_room(self, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
+        """The same, or None where packing would have to be done again on every call."""
+        return self.kept(False, pack, w, *args) if self.kept else None
 
 
 class Setting(NamedTuple):

@@ -62,8 +62,7 @@ def with_methods(steps: Sequence[Step], results: Sequence[int], trace: Trace) ->
         }
         ties_matter = not call.derivatives and not compared.isdisjoint(step.outputs)
         step = step._replace(call=call.planned(Setting(stored, ties_matter)))
-        assert step.call.method
-        bias = step.call.method.bias
+        bias = step.call.method.bias if step.call.method else None
         # Half precision is rounded once, after the bias.
         if bias is None or step.inputs[bias] is None or call.outputs[0].dtype in HALVES:
             planned.append(step)

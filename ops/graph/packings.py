@@ -1,24 +1,43 @@
 """A model's weights in the forms that kernels read fastest, each made when it is first needed."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from opserve.dtypes import Array
 
-MOST_BYTES = 256 << 20
-"""For each model. Past this, a weight is packed again on every call."""
+MOST_BYTES = 1 << 30
+BYTES_PER_WEIGHT_BYTE = 4
+"""A weight may be packed for each direction, and Winograd's form is nearly twice its size."""
+
+
+class _Room:
+    """What all the models of this process may still keep."""
+
+    free = MOST_BYTES
+
+
+def set_room(free: int) -> None:
+    _Room.free = free
+
+
+def _give_back(size: int) -> None:
+    _Room.free += size
 
 
 class Packings:
     def __init__(self) -> None:
         self._kept: dict[Hashable, Any] = {}
-        self._bytes = 0
 
-    def get(self, value: int | None, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
-        """`pack(w, *args)`, where `w` holds the weight numbered `value`."""
+    def get(self, value: int | None, needed: bool, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
+        """`pack(w, *args)`, where `w` holds the weight numbered `value`.
+
+        Without room it is packed again on every call if it is `needed`, and otherwise the result is None.
+        """
         key = (value, pack, args)
-        if (packed := self._kept.get(key)) is None:
+        if (packed := self._kept.get(key)) is None and (needed or 2 * w.nbytes <= _Room.free):
             packed = pack(w, *args)
-            if self._bytes + packed.nbytes <= MOST_BYTES and self._kept.setdefault(key, packed) is packed:
-                self._bytes += packed.nbytes
+            if packed.nbytes <= _Room.free and self._kept.setdefault(key, packed) is packed:
+                _Room.free -= packed.nbytes
+                weakref.finalize(self, _give_back, packed.nbytes)
         return packed

@@ -19,7 +19,9 @@ from opserve.dtypes import FLOAT32, HALVES, Array, DType
 def read_only(array: Array) -> Array:
     """The array in memory of its own, so that it is aligned and keeps nothing larger alive. No call can change it."""
     if array.base is not None:
-        array = np.array(array, order="C")
+        distinct = array[tuple([slice(None if stride else 1) for stride in array.strides])]
+        own = np.array(distinct, order="C")
+        array = own if own.shape == array.shape else np.broadcast_to(own, array.shape)
     array.flags.writeable = False
     return array
 

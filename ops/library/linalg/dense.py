@@ -7,11 +7,13 @@ import numpy as np
 from ops import Array, Draw, Sample, Shape, Spec, Tensor, composite, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.gradient import GO, Forward, Gradients, I, Node, Symbol, Term, reshaped
+from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.formula import fused
 from ops.library.adjoints import alike
 from ops.library.linalg.matmul import Product, product_of
 from ops.library.linalg.multiplying import multiply, product_scratch, product_work
+from ops.library.linalg.panels import by_panels
 from ops.library.linalg.stacking import Matrices, stacked_product
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, WIDE_INTEGERS
 
@@ -107,6 +109,18 @@ def _times(x: Array, factor: float) -> Array:
     return np.asarray(x * factor)
 
 
+def _gemm_method(
+    setting: Setting, a: Spec, b: Spec, c: Spec | None, *, alpha: float, beta: float, transA: bool, transB: bool
+) -> Method | None:
+    """A layer of a network: the plain product, and a bias that the next loop adds."""
+    is_layer = c is None or (beta == 1 and c.shape == (b.shape[not transB],))
+    if not is_layer or alpha != 1 or transA or a.ndim != 2 or a.dtype not in (FLOAT32, FLOAT64):
+        return None
+    if product := by_panels(a, b, setting.stored.get(1), transB):
+        return Method("panels", lambda a, b, _: product(a, b), 4 * a.shape[0] * max(b.shape), bias=2)
+    return Method("whole", lambda a, b, _: multiply(a, b.T if transB else b), bias=2)
+
+
 @op(
     "Gemm(A, B, C?) -> Y",
     types={"T": FLOATS | WIDE_INTEGERS},
@@ -117,6 +131,7 @@ def _times(x: Array, factor: float) -> Array:
     work=lambda a, b, c, **attrs: _gemm_product(a, b, c, **attrs).work(a.dtype),
     scratch=_gemm_scratch,
     bilinear=(0, 1),
+    method=_gemm_method,
     gradient=_gemm_gradient,
     batch=Batching(_gemm_stack, _gemm_lanes),
     example=Sample([[1.0, 2.0]], [[1.0, 0.0], [3.0, 4.0]], [10.0, 20.0], transB=True),

@@ -4,13 +4,19 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
+from ops.core.methods import Method, Setting
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
+from ops.library.linalg.panels import by_panels
 from ops.library.linalg.stacking import Matrices, product_lanes, stacked_product
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
+
+_TINY = 1 << 15
 
 
 class Product(NamedTuple):
@@ -108,6 +114,20 @@ def _lanes_of_gradient(call: Site, operand: int) -> list[Lane]:
     ]
 
 
+def _method(setting: Setting, a: Spec, b: Spec, *, transposed: bool = False) -> Method | None:
+    if product := by_panels(a, b, setting.stored.get(1), transposed):
+        return Method("panels", product, 4 * a.size // a.shape[-1] * max(b.shape))
+    # For small matrices, the checks that choose a way take longer than the product.
+    if (
+        a.ndim > 1
+        and a.shape[:-2] == b.shape[:-2]
+        and a.dtype in FLOATS
+        and a.shape[-2] * math.prod(b.shape[-2:]) <= _TINY
+    ):
+        return Method("one call", (lambda a, b: a @ b.mT) if transposed else np.matmul) if b.ndim > 1 else None
+    return None
+
+
 @op(
     "MatMul(A, B) -> Y",
     types={"T": FLOATS | WIDE_INTEGERS},
@@ -117,6 +137,7 @@ def _lanes_of_gradient(call: Site, operand: int) -> list[Lane]:
     work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
     scratch=product_scratch,
     bilinear=(0, 1),
+    method=lambda setting, a, b: _method(setting, a, b),
     gradient=_gradient,
     batch=Batching(
         _stack, lambda call: product_lanes(call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape)
@@ -150,6 +171,9 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
     scratch=product_scratch,
     bilinear=(0, 1),
+    method=lambda setting, dy, b, *, shape: (
+        _method(setting, dy, b, transposed=True) if dy.shape[:-1] == shape[:-1] and b.ndim > 1 else None
+    ),
     gradient=_gradient_of_da,
     batch=Batching(_stack_of_da, lambda call: _lanes_of_gradient(call, 0)),
     gradient_of="MatMul",

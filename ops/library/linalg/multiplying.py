@@ -19,7 +19,7 @@ _FEW_ROWS = _NARROW = 64
 _LONGEST_SUM = 640
 # An operand of this many elements stays in the cache while the rows of the other pass, this many at a time.
 _SMALL_OPERAND = _NARROW * _LONGEST_SUM
-_TILE_ROWS = 6
+TILE_ROWS = 6
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -33,7 +33,7 @@ def product_scratch(a: Spec, b: Spec) -> int:
     return 3 * (a.nbytes + b.nbytes) // 2
 
 
-def _for_blas(matrices: Array) -> Array:
+def for_blas(matrices: Array) -> Array:
     """The matrices in a layout that BLAS reads. Transposed and padded ones are that already."""
     if matrices.flags.forc and matrices.flags.aligned:
         return matrices
@@ -51,7 +51,7 @@ def multiply(a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
         # NumPy's own loop runs along the rows of `a` and the columns of `b`.
         return np.asarray(np.ascontiguousarray(a) @ np.ascontiguousarray(b.mT).mT)
-    a, b = _for_blas(a), _for_blas(b)
+    a, b = for_blas(a), for_blas(b)
     if a.size * b.size <= blas.UNPACKED:
         return np.asarray(a @ b)
     if a.ndim > 2 and a.shape[-2] <= _NARROW < b.shape[-1] // 2 and a.strides[-2] == a.itemsize < b.strides[-2]:
@@ -91,7 +91,7 @@ def _on_one_thread(out: Array, a: Array, b: Array) -> None:
             _in_blocks(out[:, :whole], a, b[:, :whole], width)
             out, b = out[:, whole:], b[:, whole:]
         elif columns > 1 and depth <= _LONGEST_SUM and depth * columns <= _SMALL_OPERAND:
-            height = blas.UNPACKED // (depth * columns * _TILE_ROWS) * _TILE_ROWS
+            height = blas.UNPACKED // (depth * columns * TILE_ROWS) * TILE_ROWS
             whole, b = rows - rows % height, np.ascontiguousarray(b)
             blocks, target = (x[..., :whole, :].reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in (a, out))
             np.matmul(blocks, b[..., None, :, :], out=target)

@@ -1,6 +1,8 @@
 """Tensors cut into parts, and parts joined."""
 
+import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.call import MAX_OUTPUTS
 from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
+from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size
@@ -69,11 +72,27 @@ def _slice_samples(draw: Draw) -> Sample:
     return Sample(x, np.where(steps < 0, ~starts, starts), np.where(steps < 0, ~ends, ends), axes, steps)
 
 
+def _slice_method(_: Setting, data: Spec, *bounds: Any) -> Method:
+    index = _index(_ranges(data.shape, *bounds))
+    return Method("view", lambda data, *_: data[index])
+
+
+def _slice_gradient_method(_: Setting, dy: Spec, *bounds: Any, shape: Ints) -> Method:
+    return Method("zeros", functools.partial(_placed, shape, _index(_ranges(shape, *bounds))))
+
+
+def _placed(shape: Shape, index: tuple[slice, ...], dy: Array, *_: object) -> Array:
+    dx = np.zeros(shape, dy.dtype)
+    dx[index] = dy
+    return dx
+
+
 @op(
     "Slice(data, starts: Tind, ends: Tind, axes?: Tind, steps?: Tind) -> output",
     shape=lambda data, *bounds: tuple(map(len, _ranges(data.shape, *bounds))),
     decides_shape=_BOUNDS,
     gradient=lambda call: Node("SliceGradient", GO(0), I(1), I(2), I(3), I(4), shape=call.inputs[0].shape),
+    method=_slice_method,
     batch=_SLICE_BATCH,
     example=Sample([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [1], [3], [1]),
     samples=_slice_samples,
@@ -103,6 +122,7 @@ def _slice_gradient_shape(dy: Spec, starts: Array, ends: Array, *optional: Array
     moves_data=True,
     scratch=lambda *_: 0,
     gradient=adjoint("Slice", I(1), I(2), I(3), I(4)),
+    method=_slice_gradient_method,
     batch=_SLICE_BATCH,
     gradient_of="Slice",
 )
@@ -117,9 +137,7 @@ def slice_gradient(
     steps: As given to Slice.
     shape: The shape of the tensor that was sliced.
     """
-    dx = np.zeros(shape, dy.dtype)
-    dx[_index(_ranges(shape, starts, ends, axes, steps))] = dy
-    return dx
+    return _placed(shape, _index(_ranges(shape, starts, ends, axes, steps)), dy)
 
 
 def _concat_shape(*parts: Spec, axis: int) -> Shape:

@@ -1,5 +1,6 @@
 """Whichever method the planner chooses, a convolution minds its own window."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -170,7 +171,8 @@ def test_weights_are_packed_once_or_past_the_limit_on_each_call(monkeypatch):
 
     with compiling("never"):
         kept, small = second_call()
-        monkeypatch.setattr(packings, "MOST_BYTES", 0)
+        gc.collect()  # Models that are gone give their room back.
+        monkeypatch.setattr(packings._Room, "free", 0)
         anew, large = second_call()
     assert small < layer[2].nbytes < large
     np.testing.assert_array_equal(kept, anew)

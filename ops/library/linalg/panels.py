@@ -1,0 +1,81 @@
+"""Products with a model's weights, which are cut once into the panels that BLAS would otherwise copy on every call."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ops import Array, Tensor
+from ops.core.methods import Packer
+from ops.library.linalg.multiplying import TILE_ROWS, for_blas, multiply
+from ops.runtime import blas
+from ops.runtime.parallel import even_slices, for_each, threads_for
+from opserve.dtypes import FLOAT32
+
+_WIDTH = 64
+# The terms of a panel are added one after another, and a panel this deep stays in the cache.
+_DEEPEST = 768
+# With more rows than this, the time that BLAS takes to pack no longer shows.
+_MOST_ROWS = 600
+_FEWEST_WEIGHTS = 1 << 15
+
+
+def _panels(w: Array, transposed: bool) -> Array:
+    """As (panel, row, column of the panel), starting on a cache line. The last panel is filled up with zeros."""
+    w = w.T if transposed else w
+    depth, count = len(w), -(-w.shape[1] // _WIDTH)
+    memory = np.zeros(count * depth * _WIDTH + 16, FLOAT32)
+    panels = memory[-memory.ctypes.data % 64 // 4 :][: count * depth * _WIDTH].reshape(count, depth, _WIDTH)
+    for index, panel in enumerate(panels):
+        columns = w[:, index * _WIDTH : (index + 1) * _WIDTH]
+        panel[:, : columns.shape[1]] = columns
+    return panels
+
+
+def _fill(out: Array, a: Array, panels: Array) -> None:
+    """`out` is (panel, row, column of the panel). BLAS reads each product in place, as it is small."""
+    rows, depth = a.shape
+    height = blas.UNPACKED // (depth * _WIDTH * TILE_ROWS) * TILE_ROWS
+    if whole := rows - rows % height:
+        blocks = out[:, :whole].reshape(len(out), -1, height, out.shape[2])
+        np.matmul(a[:whole].reshape(-1, height, depth), panels[:, None], out=blocks)
+    if whole < rows:
+        np.matmul(a[whole:], panels, out=out[:, whole:])
+
+
+def _product(a: Array, panels: Array, columns: int, depths: list[slice], threads: int) -> Array:
+    whole = columns // _WIDTH
+    jobs = even_slices(whole, threads) + [slice(whole, whole + 1)] * (whole < len(panels))
+    out = np.empty((len(a), columns), FLOAT32)
+
+    def fill(some: slice) -> None:
+        width = min(_WIDTH, columns - some.start * _WIDTH)
+        target = out[:, some.start * _WIDTH : some.stop * _WIDTH].reshape(len(a), -1, width).swapaxes(0, 1)
+        _fill(target, a[:, depths[0]], panels[some, depths[0], :width])
+        for part in depths[1:]:
+            _fill(more := np.empty_like(target), a[:, part], panels[some, part, :width])
+            target += more
+
+    if len(jobs) == 1:
+        fill(jobs[0])
+    else:
+        for_each(fill, jobs, threads)
+    return out
+
+
+def by_panels(a: Tensor, w: Tensor, packer: Packer | None, transposed: bool) -> Callable[[Array, Array], Array] | None:
+    """`a @ w`, or `a @ w.T`, for a stored matrix `w`. None where panels would not pay."""
+    if packer is None or w.ndim != 2 or w.dtype != FLOAT32 or w.size < _FEWEST_WEIGHTS or not blas.skips_packing():
+        return None
+    depth, columns = w.shape[::-1] if transposed else w.shape
+    if not 1 < (rows := math.prod(a.shape[:-1])) <= _MOST_ROWS or columns < _WIDTH:
+        return None
+    depths, shape = even_slices(depth, -(-depth // _DEEPEST)), (*a.shape[:-1], columns)
+    work = (2 * rows + 32) * w.size
+
+    def product(a: Array, w: Array) -> Array:
+        if (panels := packer.if_there_is_room(_panels, w, transposed)) is None:
+            return multiply(a, w.T if transposed else w)
+        return _product(for_blas(a.reshape(rows, depth)), panels, columns, depths, threads_for(work)).reshape(shape)
+
+    return product
