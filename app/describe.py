@@ -166,7 +166,7 @@ def model_summary(model: Model) -> Description:
             for name in graph.inputs
         ],
         "outputs": [_declared(name, graph.declared[name]) for name in graph.outputs],
-    }
+    } | ({"labels": list(graph.labels)} if graph.labels else {})
 
 
 def describe_model(model: Model) -> Description:

@@ -89,6 +89,7 @@ def _show_model(model: Description) -> None:
     print(printable(f"{model['name']}\n\n{model['doc']}".strip()))
     for part in ("input", "output", "weight"):
         _section((part, "dtype", "shape"), [(x["name"], x["dtype"], _shape(x)) for x in model.get(f"{part}s", ())])
+    _section(("index", "label"), [(str(index), label) for index, label in enumerate(model.get("labels", ()))])
     _section(("value", "op"), [(value["name"], value["op"]) for value in model.get("values", ())])
 
 

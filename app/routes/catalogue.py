@@ -100,6 +100,7 @@ class ModelSummary(TypedDict):
     doc: str
     inputs: list[ModelInput]
     outputs: list[ModelTensor]
+    labels: NotRequired[Annotated[list[str], Field(description="Text labels, which outputs give as their indices.")]]
 
 
 class ModelList(TypedDict):

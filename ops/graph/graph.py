@@ -76,6 +76,8 @@ class Graph:
     widened: dict[int, int] = field(default_factory=dict)
     """For a half-precision weight, the weight that holds it as float32."""
     declared: dict[str, Declared] = field(default_factory=dict)
+    labels: tuple[str, ...] = ()
+    """A classifier's text labels, which it gives as their indices here."""
     hides_internals: bool = False
     """Whether `names` leaves out a model's weights and inner values."""
     op: Op | None = None

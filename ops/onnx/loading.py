@@ -14,6 +14,7 @@ from ops.graph.stamps import Stamps, stamp_of
 from ops.graph.weights import folded, read_only, with_widened
 from ops.onnx.external import external_files
 from ops.onnx.finding import find_models, log_skipped
+from ops.onnx.labels import with_numbered_labels
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
 from ops.onnx.tensors import READABLE, array_of, declared_of, dtype_of, narrow_types
@@ -77,6 +78,7 @@ def read_model(name: str, version: str, path: Path, expose_internals: bool, stam
 
 def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = False) -> Graph:
     """The graph of a parsed model, which keeps no part of it alive. External weights are found from `path`."""
+    model, labels = with_numbered_labels(model)
     source = model.graph
     if not source.output:
         raise ModelError("It has no outputs.")
@@ -104,4 +106,4 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
         raise ModelError(f"No node gives {quoted(missing[0])}.")
     names = {name: graph.names[name] for name in visible}
     graph = dataclasses.replace(graph, names=names, declared=declared, hides_internals=not expose_internals)
-    return with_widened(folded(graph, keep_nodes=expose_internals))
+    return with_widened(folded(dataclasses.replace(graph, labels=labels), keep_nodes=expose_internals))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode
+from ops.onnx.estimators import ESTIMATORS
 from opserve.dtypes import FLOAT32, INT64, Array
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
@@ -68,6 +69,13 @@ class Rewrite:
         name = self._target.fresh(self.op)
         self._after.append(NamedNode(op, [name, *others], [self.outputs[output]], attrs, self._origin))
         self.outputs[output] = name
+
+    def become(self, *results: str) -> None:
+        """Give the results of other nodes as the outputs."""
+        (self.op, self.inputs, self.attrs), others = ("Identity", [results[0]], {}), self.outputs[1:]
+        for result, output in zip(results[1 : len(self.outputs)], others, strict=True):
+            self._after.append(NamedNode("Identity", [result], [output], {}, self._origin))
+        del self.outputs[1:]
 
     def finish(self) -> None:
         self._target.nodes += [NamedNode(self.op, self.inputs, self.outputs, self.attrs, self._origin), *self._after]
@@ -199,6 +207,7 @@ UPGRADES: dict[str, dict[int, Upgrade]] = {
     "Upsample": {NEWEST_OPSET + 1: _upsample},
     **{name: {13: _over_trailing_axes} for name in ("Softmax", "LogSoftmax", "Hardmax")},
     **{f"Reduce{name}": {18: _AXES} for name in _REDUCTIONS},
+    **{f"ai.onnx.ml.{name}": {NEWEST_OPSET + 1: upgrade} for name, upgrade in ESTIMATORS.items()},
 }
 """For each op, the opsets in which it changed, in order. A retired op is rewritten whatever the opset.
 

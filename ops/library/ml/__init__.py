@@ -1,0 +1,1 @@
+"""The preprocessing and the models of scikit-learn and its kin, which ONNX keeps in the domain ai.onnx.ml."""
