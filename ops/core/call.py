@@ -229,6 +229,7 @@ class Call:
     @functools.cached_property
     def work(self) -> int:
         beyond = self._measure(self.op.work) if self.op.work else self.flops
+        beyond += self.method.work if self.method else 0
         return beyond + WORK_PER_ELEMENT * self.elements + WORK_PER_CALL * len(self.outputs)
 
     @functools.cached_property

@@ -39,6 +39,7 @@ class Method(NamedTuple):
     kernel: Callable[..., Array]
     """Takes the call's arrays, and stands in for the op's own kernel."""
     scratch: int = 0
-    """Bytes beyond those that the op declares."""
+    work: int = 0
+    """Both beyond what the op declares."""
     bias: int | None = None
     """The position of an input that is only added along the second axis. The next loop may add it in its place."""

@@ -30,7 +30,6 @@ BLOCK = 32_768
 # Compiling takes time in proportion, so longer formulas stay with NumPy.
 MOST_STEPS = 4000
 _MOST_ARRAYS = 128
-_NO_STASH = np.empty(0)
 # Effort is counted in steps on one element. Moving an element, and a call of NumPy's loop, cost this many.
 _MOVE, _LIBRARY = 6, 150
 # The least effort that repays a thread or letting go of the interpreter's lock, and the most between checkpoints.
@@ -210,7 +209,7 @@ class Loop:
         for cut in pieces:
             checkpoint()
             if code := slot and slot.ready():
-                with_stash = with_stash or (*arrays, _stash(walk) if code.stashes else _NO_STASH)
+                with_stash = with_stash or ((*arrays, _stash(walk)) if self._axes else arrays)
                 run = code.run if self._effort >= _BRIEF else code.run_briefly
                 run(with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self._kernel.parameters)
                 continue
@@ -235,7 +234,8 @@ class Loop:
 
 def scratch_of_rows(size: int, row: int) -> int:
     """At most the bytes that a short `fused` formula borrows, over `size` elements in rows of this length."""
-    return thread_count() * 64 * min(size, max(BLOCK, WIDEST * row))
+    stash = MOST_STASHED * 8 * WIDEST * min(row, LONGEST_STASH)
+    return thread_count() * max(64 * min(size, max(BLOCK, row, min(WIDEST * row, 4 * BLOCK))), stash)
 
 
 def _stash(walk: Walk) -> Array:

@@ -23,8 +23,6 @@ class Code(NamedTuple):
     engine: Any
     """Owns the memory of the code."""
     size: int
-    stashes: bool
-    """Whether it keeps values from one pass over a row for the next."""
 
 
 class Host(NamedTuple):
@@ -56,9 +54,9 @@ def host() -> Host | None:
 def compiled(results: Sequence[Term], pattern: Pattern) -> Code | None:
     if (found := host()) is None:
         return None
-    nest = Nest(results, pattern, found.register_bytes)
+    text = Nest(results, pattern, found.register_bytes).text()
     # A context keeps every constant that it has seen, so each loop gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(nest.text(), context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = found.machine.triple, str(found.machine.target_data)
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
@@ -69,4 +67,4 @@ def compiled(results: Sequence[Term], pattern: Pattern) -> Code | None:
     engine.finalize_object()
     address = engine.get_function_address("loop")
     run, run_briefly = (kind(None, *_ARGUMENTS)(address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
-    return Code(run, run_briefly, engine, len(image), bool(nest.stashed))
+    return Code(run, run_briefly, engine, len(image))

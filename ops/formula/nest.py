@@ -67,7 +67,6 @@ class Nest:
         self._lane_axis = pattern.kept + pattern.reduced * pattern.along - 1
         self._first_output = count - len(results)
         self._stash = self._data(count) if pattern.reduced else ""
-        self.stashed: dict[Term, int] = {}
         box = [code.let(f"load i64, ptr {code.offset('%box', k, 8)}, align 1") for k in range(2 * pattern.kept)]
         bounds = list(enumerate(zip(box[::2], box[1::2], strict=True)))
         self._loops(
@@ -208,7 +207,7 @@ class Nest:
             tuple(x.args[0] for x in self._together(term, steps)) for term, _ in steps if term.kind in REDUCTIONS
         )
         self._stashing = self._plan_stash([*passes, tuple(of_elements.values())])
-        self.stashed = {}
+        self._stashed: dict[Term, int] = {}
         row = _Scope(lanes, pointers)
         self._run(steps, row)
         if of_elements:
@@ -237,8 +236,8 @@ class Nest:
 
     def _pass(self, targets: tuple[Term, ...], row: _Scope, finish: Callable[[_Scope], None]) -> None:
         """Compute the targets for each vector of the row."""
-        code, known, stores = self._code, dict(self.stashed), self._stashing.pop(targets, [])
-        self.stashed.update(zip(stores, itertools.count(len(known))))
+        code, known, stores = self._code, dict(self._stashed), self._stashing.pop(targets, [])
+        self._stashed.update(zip(stores, itertools.count(len(known))))
         cursor = code.variable("ptr", self._stash)
         slot_bytes = 8 * (SUM_LANES if self._pattern.along else WIDEST)
 
@@ -252,7 +251,7 @@ class Nest:
                 scope.values[term] = unmasked.load(term.dtype, code.offset(record, slot, slot_bytes), 1)
             self._compute([*targets, *stores], self._per_row | known.keys(), scope, escape)
             for term in stores:
-                unmasked.store(term.dtype, scope[term], code.offset(record, self.stashed[term], slot_bytes), 1)
+                unmasked.store(term.dtype, scope[term], code.offset(record, self._stashed[term], slot_bytes), 1)
             code.do(f"store ptr {code.offset(record, MOST_STASHED, slot_bytes)}, ptr {cursor}")
             finish(scope)
 

@@ -23,14 +23,13 @@ def memory_order(strides: Shape) -> list[int]:
 
 
 def shared_order(arrays: Sequence[Array], shape: Shape) -> Sequence[int]:
-    """The memory order of the first array that fills `shape` without broadcasting, or else C order."""
-    for x in arrays:
-        if x.shape == shape:
-            if x.flags.c_contiguous:
-                break
-            if all(stride or size == 1 for stride, size in zip(x.strides, shape, strict=True)):
-                return memory_order(x.strides)
-    return range(len(shape))
+    """The memory order of most arrays that fill `shape` without broadcasting, the first if even, or else C order."""
+    whole = [x for x in arrays if x.shape == shape and all(x.strides[k] or size == 1 for k, size in enumerate(shape))]
+    if all(x.flags.c_contiguous for x in whole):
+        return range(len(shape))
+    innermost = [[k for k in memory_order(x.strides) if shape[k] > 1][-1:] for x in whole]
+    chosen = whole[innermost.index(max(innermost, key=innermost.count))]
+    return range(len(shape)) if chosen.flags.c_contiguous else memory_order(chosen.strides)
 
 
 def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:

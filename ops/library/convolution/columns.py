@@ -13,17 +13,18 @@ import numpy as np
 from ops import Array, Shape, checkpoint
 from ops.core.methods import Packer
 from ops.library.convolution.window import (
+    FEW_CHANNELS,
     Axes,
     Axis,
     Index,
     added,
     channels_first,
     channels_last,
-    is_planar,
     is_pointwise,
     new_image,
     overlap,
     padded,
+    stays_planar,
     window_counts,
     window_view,
 )
@@ -34,9 +35,7 @@ from opserve.dtypes import FLOAT64
 
 _PIECE = 1 << 19
 _ROWS_FOR_FULL_SPEED = 512
-_FEW_CHANNELS = 8
-_SHORT_ROW = 16
-_SMALL_MATRIX = 1 << 17
+_SMALL_MATRIX = 1 << 18
 _TERMS = 1024
 """The most positions that one product sums in the input's precision."""
 
@@ -88,8 +87,7 @@ class Unfolding:
         self.depth = math.prod(self.cell)
         self.rows = piece_size(w_shape) // self.depth
         self.pointwise = is_pointwise(axes)
-        few_channels = w_shape[1] < _FEW_CHANNELS
-        self.planar = few_channels or (is_planar(source) and axes[-1].windows >= _SHORT_ROW)
+        self.planar = w_shape[1] < FEW_CHANNELS or stays_planar(source)
         # Whole runs of channels unfold fastest, but the weights must then be reordered to match.
         self.channels_inmost = not self.planar and (is_stored or math.prod(self.positions) > 2 * w_shape[0])
 
@@ -155,8 +153,8 @@ def mix_channels(x: Array, w: Array, packed: Packer, transposed: bool) -> Array:
         weights = (
             packed(_by_depth, w, 1, False, False)[0] if packed.is_stored and w.size <= _SMALL_MATRIX else weights.T
         )
-    y = np.empty((*image.shape[:-1], weights.shape[1]), x.dtype)
-    images = (len(x),) if is_planar(x) and x.size > _SHORT_ROW * len(x) * x.shape[1] else ()
+    y = new_image((*image.shape[:-1], weights.shape[1]), x.dtype, planar := stays_planar(x))
+    images = (len(x),) if planar else ()
     _product(image.reshape(*images, -1, x.shape[1]), weights, y.reshape(*images, -1, y.shape[-1]))
     return channels_first(y)
 
@@ -166,10 +164,9 @@ def convolve(x: Array, w: Array, packed: Packer, axes: Axes, group: int, threads
     unfolding = Unfolding(x, (filters, x.shape[1] // group, *w.shape[2:]), axes, group, packed.is_stored)
     form = (group, unfolding.channels_inmost, flipped)
     weights = packed(_by_depth, w, *form) if packed.is_stored else _matrices(w, *form).mT
-    # Turning to channels-last costs nothing here, and suits the layers that follow.
     batch, counts = len(x), window_counts(axes)
     y = channels_first(new_image((batch, *counts, filters), x.dtype, planar=False))
-    if unfolding.planar and filters < _FEW_CHANNELS * group:
+    if stays_planar(x) or (unfolding.planar and filters < FEW_CHANNELS * group):
         y = np.empty((filters, batch, *counts), x.dtype).swapaxes(0, 1)
     windows, features = unfolding.windows(x), _split(y, group)
 

@@ -15,6 +15,10 @@ from ops.library.convolution.window import Axes, is_pointwise, window_counts
 from ops.runtime.parallel import most_threads, threads_for
 from opserve.dtypes import FLOAT32, widened
 
+_TINY = 256
+_WORK_TO_UNIFY = 8000
+"""For each window."""
+
 
 class Convolution(NamedTuple):
     """A checked convolution from `image` to `features`, or the other way if `transposed`."""
@@ -55,12 +59,14 @@ class Convolution(NamedTuple):
         """The way to compute the result from the source, the filters and perhaps a bias."""
         packed = setting.stored.get(1, Packer())
         product: Callable[[Array, Array, Packer], Array]
-        scratch, threads = 0, most_threads(self.flops)
-        formulas = scratch_of_rows(self.flops, max(self.filters[1], depthwise.LONGEST_SUM))
+        scratch, work, threads = 0, 0, most_threads(self.flops)
+        formulas = scratch_of_rows(self.flops, min(self.flops, max(self.filters[1], depthwise.LONGEST_SUM)))
         if not self.flops:
             name, product = "zeros", lambda x, *_: np.zeros(self.result, x.dtype)
         elif depthwise.applies(self.filters, self.group):
             name, product, scratch = "depthwise", self._depthwise, formulas
+        elif setting.ties_matter and self._is_tiny:
+            name, product, scratch = "tiny", self._tiny, formulas
         elif self.group == 1 and is_pointwise(self.axes):
             name, product = "pointwise", functools.partial(columns.mix_channels, transposed=self.transposed)
         elif packed.is_stored and widened(dtype) == FLOAT32 and self._suits_winograd:
@@ -69,9 +75,10 @@ class Convolution(NamedTuple):
         else:
             name, product = "columns", self._mirrored if self._gathers(packed.is_stored) else self._columns
         # A formula treats every window alike, and so needs no help with ties.
-        unifies = setting.ties_matter and all(self.image) and name not in ("zeros", "depthwise")
+        unifies = setting.ties_matter and all(self.image) and name not in ("zeros", "depthwise", "tiny")
         if unifies:
             name += " with exact ties"
+            work = _WORK_TO_UNIFY * self.group * math.prod(self.result) // self.result[1]
             scratch += formulas + 128 * self.group * self._padded // self.image[1] + 8 * math.prod(self.result)
 
         def kernel(source: Array, w: Array, bias: Array | None = None) -> Array:
@@ -82,7 +89,7 @@ class Convolution(NamedTuple):
                 result += bias.reshape(-1, *[1] * len(self.axes))
             return result
 
-        return Method(name, kernel, scratch)
+        return Method(name, kernel, scratch, work)
 
     def __call__(self, source: Array, w: Array, bias: Array | None = None) -> Array:
         return self.method(source.dtype, Setting()).kernel(source, w, bias)
@@ -93,6 +100,12 @@ class Convolution(NamedTuple):
         if depthwise.applies(self.filters, self.group):
             return depthwise.correlate(x, dy, self.axes)
         return columns.correlate(x, dy, self.filters, self.axes, self.group)
+
+    @property
+    def _is_tiny(self) -> bool:
+        """Whether a formula takes less time than a matrix product whose ties must then be made exact."""
+        few_weights = math.prod(self.filters) <= _TINY * self.group
+        return few_weights and not self.transposed and len(self.axes) <= 3 and all(self.image)
 
     @property
     def _suits_winograd(self) -> bool:
@@ -123,6 +136,9 @@ class Convolution(NamedTuple):
         return (depthwise.spread if self.transposed else depthwise.convolve)(
             source, packed(depthwise.pack, w), self.axes
         )
+
+    def _tiny(self, x: Array, w: Array, _: Packer) -> Array:
+        return depthwise.convolve_tiny(x, w, self.axes, self.group)
 
     def _winograd(self, source: Array, w: Array, packed: Packer) -> Array:
         filters, axes = packed(winograd.pack, w, self.transposed), self._mirror if self.transposed else self.axes

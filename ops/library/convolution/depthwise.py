@@ -1,4 +1,4 @@
-"""Convolution with one small filter for each channel. It is no matrix product, but a formula over the windows."""
+"""Convolutions as a formula over the windows: depthwise ones, and those with tiny filters."""
 
 import math
 
@@ -42,6 +42,11 @@ def _weighted_sum(cells: Values, weights: Values, *, rank: int) -> Values:
 
 
 @fused
+def _filtered(cells: Values, weights: Values, *, rank: int) -> Values:
+    return np.sum(cells * weights, tuple(range(3, 4 + rank)), keepdims=True)
+
+
+@fused
 def _wide_sum_of_products(cells: Values, features: Values, *, rank: int) -> Values:
     return np.sum(cells * features, tuple(range(rank + 1)), FLOAT64, keepdims=True)
 
@@ -54,6 +59,16 @@ def convolve(x: Array, filters: Array, axes: Axes) -> Array:
     """`filters` is packed."""
     y = _weighted_sum(_windows(x, axes), filters, rank=len(axes))
     return channels_first(y.reshape(y.shape[: x.ndim]))
+
+
+def convolve_tiny(x: Array, w: Array, axes: Axes, group: int) -> Array:
+    """Any convolution, one output channel at a time. That pays only if there are few weights."""
+    rank = len(axes)
+    windows = window_view(padded(channels_last(x), axes, planar=True), axes)
+    cells = windows.transpose(0, *range(rank + 1, windows.ndim), *range(1, rank + 1))
+    filters = w.reshape(group, -1, *w.shape[1:], *[1] * rank)
+    y = _filtered(cells.reshape(len(x), group, 1, -1, *cells.shape[2:]), filters, rank=rank)
+    return y.reshape(len(x), len(w), *window_counts(axes))
 
 
 def spread(y: Array, filters: Array, axes: Axes) -> Array:

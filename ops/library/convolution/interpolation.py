@@ -1,5 +1,6 @@
 """Resampling along one axis: where each output cell falls in the input, and the weights of its neighbours there."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ops import Array, checkpoint
+from ops import Array, DType, checkpoint
+from ops.core.products import with_zero_winning
 from ops.runtime.layout import memory_order
 from opserve.dtypes import FLOAT64, INT64
 
 _LONG_SUM = 256
+_BAND = 32
+_LONGEST_BANDED = 2048
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -102,7 +106,7 @@ class Stretch(NamedTuple):
             weights *= inside == cells
         return inside.astype(INT64), weights / weights.sum(1, keepdims=True)
 
-    def matrix(self, method: Method) -> Any:
+    def matrix(self, method: Method, transposed: bool) -> Any:
         """The sparse (length, size) matrix of the weights. It stores no zeros, which would spread an infinity."""
         from scipy.sparse import csr_array
 
@@ -112,7 +116,7 @@ class Stretch(NamedTuple):
         matrix = csr_array((weights.ravel(), cells.ravel(), rows), (self.length, self.size))
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        return matrix
+        return matrix.T.tocsr() if transposed else matrix
 
 
 def take_along(cells: Array, x: Array, axis: int) -> Array:
@@ -121,11 +125,45 @@ def take_along(cells: Array, x: Array, axis: int) -> Array:
     return x.transpose(order).take(cells, order.index(axis)).transpose(np.argsort(order))
 
 
-def multiply_along(matrix: Any, x: Array, axis: int) -> Array:
-    """A sparse matrix in rows times each line of `x` along `axis`."""
+@functools.lru_cache(maxsize=32)
+def _bands(stretch: Stretch, method: Method, transposed: bool, dtype: DType) -> list[tuple[slice, slice, Array]]:
+    """The matrix as dense blocks, each with its rows and columns. There are none if BLAS would round too long a sum."""
+    matrix, bands = stretch.matrix(method, transposed), []
+    for start in range(0, matrix.shape[0], _BAND):
+        band = matrix[start : start + _BAND]
+        columns = slice(int(band.indices.min()), int(band.indices.max()) + 1) if band.nnz else slice(0, 1)
+        if columns.stop - columns.start > _LONG_SUM:
+            return []
+        bands.append((slice(start, start + _BAND), columns, band[:, columns].toarray().astype(dtype)))
+    return bands
+
+
+def _band_product(band: Array, lines: Array, out: Array | None = None) -> Array:
+    """`lines` is (outer, cell, inner)."""
+    if lines.shape[2] > 1:
+        return np.matmul(band, lines, out=out)
+    return np.matmul(lines[..., 0], band.T.copy(), out=None if out is None else out[..., 0])[..., None]
+
+
+def resample(x: Array, stretch: Stretch, method: Method, transposed: bool = False) -> Array:
+    """The stretch's matrix, or its transpose, times each line of `x` along its axis."""
     checkpoint()
-    dtype = FLOAT64 if np.diff(matrix.indptr).max() > _LONG_SUM else x.dtype
-    order = [axis, *(other for other in memory_order(x.strides) if other != axis)]
-    lines = np.ascontiguousarray(x.transpose(order), dtype)
-    product: Array = matrix.astype(dtype) @ lines.reshape(len(lines), -1)
-    return product.reshape(-1, *lines.shape[1:]).transpose(np.argsort(order))
+    order, is_short = memory_order(x.strides), max(stretch.size, stretch.length) <= _LONGEST_BANDED
+    if not (bands := is_short and _bands(stretch, method, transposed, x.dtype)):
+        matrix = stretch.matrix(method, transposed)
+        dtype = FLOAT64 if np.diff(matrix.indptr).max() > _LONG_SUM else x.dtype
+        order = [stretch.axis, *(other for other in order if other != stretch.axis)]
+        lines = np.ascontiguousarray(x.transpose(order), dtype)
+        product: Array = matrix.astype(dtype) @ lines.reshape(len(lines), -1)
+        return product.reshape(-1, *lines.shape[1:]).transpose(np.argsort(order))
+    moved, position = x.transpose(order), order.index(stretch.axis)
+    before, after = moved.shape[:position], moved.shape[position + 1 :]
+    lines = moved.reshape(math.prod(before), -1, math.prod(after))
+    y = np.empty((len(lines), stretch.size if transposed else stretch.length, lines.shape[2]), x.dtype)
+    for rows, columns, band in bands:
+        _band_product(band, lines[:, columns], y[:, rows])
+    if np.isnan(np.vdot(y, y)):
+        # A band holds zeros, which must not spread an infinity or a NaN.
+        for rows, columns, band in bands:
+            y[:, rows] = with_zero_winning(_band_product, _band_product, (0, 1), ())(band, lines[:, columns])
+    return y.reshape(*before, -1, *after).transpose(np.argsort(order))

@@ -11,7 +11,7 @@ from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.gradient import GO, Forward, Gradients, I, Node, Term
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import adjoint
-from ops.library.convolution.interpolation import Method, Stretch, multiply_along, take_along
+from ops.library.convolution.interpolation import Method, Stretch, resample, take_along
 from opserve.dtypes import ALL, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 
 Transformation = Literal[
@@ -120,7 +120,7 @@ def _work(*inputs: Any, **attrs: Any) -> int:
 def _scratch(x: Spec, *others: Any, **attrs: Any) -> int:
     before, after, (weights, _) = _read(x, *others, **attrs)
     itemsize = x.dtype.itemsize if attrs["mode"] == "nearest" and "input_shape" not in attrs else 8
-    return 80 * weights + 3 * itemsize * max(math.prod(before), math.prod(after))
+    return 600 * min(weights, 1 << 16) + 80 * weights + 3 * itemsize * max(math.prod(before), math.prod(after))
 
 
 def _changing(call: Site) -> list[int]:
@@ -219,10 +219,11 @@ def resize(
     else:
         y = x if x.dtype in FLOATS else x.astype(FLOAT64)
         for stretch in stretches:
-            y = multiply_along(stretch.matrix(method), y, stretch.axis)
+            y = resample(y, stretch, method)
         y = _stored(y, x.dtype)
     for stretch in stretches:
-        y.swapaxes(0, stretch.axis)[stretch.outside(method)] = _stored(np.array(extrapolation_value), x.dtype)
+        if (outside := stretch.outside(method)).size:
+            y.swapaxes(0, stretch.axis)[outside] = _stored(np.array(extrapolation_value), x.dtype)
     return y
 
 
@@ -261,5 +262,5 @@ def resize_gradient(
         return np.zeros(input_shape, dy.dtype)
     method = Method(antialias, coordinate_transformation_mode, cubic_coeff_a, exclude_outside, mode, nearest_mode)
     for stretch in reversed(_stretches(input_shape, roi, scales, sizes, axes, keep_aspect_ratio_policy, method)):
-        dy = multiply_along(stretch.matrix(method).T.tocsr(), dy, stretch.axis)
+        dy = resample(dy, stretch, method, transposed=True)
     return dy

@@ -25,9 +25,17 @@ def _scrambled(bits: Values, key: Values) -> Values:
     return (product ^ product >> 32) * _ODD
 
 
+def _first_keys(count: int) -> Array:
+    keys: Array = _scrambled(np.arange(1, count + 1, dtype=_UINT64), _ODD) | 1
+    return keys
+
+
+_USUAL_KEYS = _first_keys(1024)
+
+
 def _keys(shape: Shape) -> Array:
-    keys: Array = _scrambled(np.arange(1, math.prod(shape) + 1, dtype=_UINT64), _ODD) | 1
-    return keys.reshape(shape)
+    count = math.prod(shape)
+    return (_USUAL_KEYS[:count] if count <= len(_USUAL_KEYS) else _first_keys(count)).reshape(shape)
 
 
 @fused
@@ -48,9 +56,9 @@ def unify(source: Array, result: Array, axes: Axes, group: int, transposed: bool
     hashes = (depthwise.spread if transposed else depthwise.convolve)(cells, taps, axes)
     flat = (hashes + _keys((*hashes.shape[:2], *[1] * len(axes)))).ravel()
     ordered = np.sort(flat)
-    is_new = np.concatenate([[True], ordered[1:] != ordered[:-1]])
-    if is_new.all():
+    if (differs := ordered[1:] != ordered[:-1]).all():
         return
+    is_new = np.append(True, differs)
     order = np.argsort(flat)
     first = np.minimum.reduceat(order, np.flatnonzero(is_new))[np.cumsum(is_new) - 1]
     copies, originals = (np.unravel_index(places[order != first], hashes.shape) for places in (order, first))

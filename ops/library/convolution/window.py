@@ -14,6 +14,9 @@ from ops.runtime.layout import allocate
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
+FEW_CHANNELS = 8
+_SHORT_ROW = 16
+
 WINDOW_DOC = """
 auto_pad: NOTSET uses `pads` and VALID pads nothing. The SAME modes pad so that the stride alone scales each axis,
     with any odd cell at the end (UPPER) or the start (LOWER).
@@ -123,6 +126,14 @@ def is_pointwise(axes: Axes) -> bool:
 def is_planar(x: Array) -> bool:
     """Whether each channel of (batch, channel, *spatial) lies apart in memory, and not each position."""
     return x.strides[1] != x.itemsize
+
+
+def stays_planar(x: Array) -> bool:
+    """Whether a convolution keeps that order for its result. Otherwise it turns to channels-last, which is faster.
+
+    So a network turns at its first layer, unless another op, such as a reshape into groups, keeps turning it back.
+    """
+    return is_planar(x) and x.shape[1] >= FEW_CHANNELS and x.shape[-1] >= _SHORT_ROW
 
 
 def channels_last(x: Array) -> Array:

@@ -6,13 +6,21 @@ window. Larger blocks would save more, but there the other cells of a tile cance
 """
 
 import math
-from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ops import Array, Shape, Values, checkpoint
 from ops.formula import fused
-from ops.library.convolution.window import Axes, Index, channels_first, channels_last, padded, window_counts
+from ops.library.convolution.window import (
+    Axes,
+    Index,
+    channels_first,
+    channels_last,
+    new_image,
+    padded,
+    stays_planar,
+    window_counts,
+)
 from ops.runtime import blas
 from ops.runtime.layout import cuts
 from ops.runtime.parallel import even_slices, for_each, threads_for
@@ -63,29 +71,44 @@ def pack(w: Array, transposed: bool) -> Array:
     return points.reshape(_POINTS, -1, inputs, width)
 
 
-def _on_both_axes(transform: Callable[..., Sequence[Values]], square: Sequence[Values]) -> list[Values]:
-    rows = [transform(*square[start : start + 4]) for start in range(0, _POINTS, 4)]
-    columns = [transform(*column) for column in zip(*rows, strict=True)]
-    return [value for row in zip(*columns, strict=True) for value in row]
+@fused
+def _to_points(a: Values, b: Values, c: Values, d: Values) -> Values:
+    """Four cells along one axis."""
+    return a - c, b + c, c - b, d - b
 
 
 @fused
-def _tile_to_points(*cells: Values) -> list[Values]:
-    return _on_both_axes(lambda a, b, c, d: (a - c, b + c, c - b, d - b), cells)
+def _to_block(*points: Values) -> Values:
+    """All 16 points, row by row."""
+
+    def along_one_axis(a: Values, b: Values, c: Values, d: Values) -> Values:
+        return a + b + c, b - c + d
+
+    left, right = zip(*[along_one_axis(*points[start : start + 4]) for start in range(0, _POINTS, 4)], strict=True)
+    return *along_one_axis(*left), *along_one_axis(*right)
 
 
-@fused
-def _points_to_block(*points: Values) -> list[Values]:
-    return _on_both_axes(lambda a, b, c, d: (a + b + c, b - c + d), points)
+def _at_points(points: int, shape: Shape, planar: bool) -> Array:
+    """An empty array of (point, image, down, across, channel)."""
+    memory = np.empty((points, math.prod(shape) + _GAP), FLOAT32)[:, _GAP:]
+    if planar:
+        return memory.reshape(points, shape[-1], *shape[:-1]).transpose(0, 2, 3, 4, 1)
+    return memory.reshape(points, *shape)
 
 
-def _at_points(shape: Shape) -> Array:
-    return np.empty((_POINTS, math.prod(shape) + _GAP), FLOAT32)[:, _GAP:].reshape(_POINTS, *shape)
+def _transformed(region: Array, planar: bool) -> Array:
+    """The tiles of a padded part of the image, at each point."""
+    images, height, width, channels = region.shape
+    rows = _at_points(4, (images, height // 2 - 1, width, channels), planar)
+    _to_points(*[region[:, k : height - 2 + k : 2] for k in range(4)], out=list(rows))
+    tiles = _at_points(_POINTS, (images, height // 2 - 1, width // 2 - 1, channels), planar)
+    _to_points(*[rows[..., k : width - 2 + k : 2, :] for k in range(4)], out=[tiles[k::4] for k in range(4)])
+    return tiles
 
 
-def _multiplied(tiles: Array, filters: Array) -> Array:
+def _multiplied(tiles: Array, filters: Array, planar: bool) -> Array:
     _, panels, inputs, width = filters.shape
-    products = _at_points((*tiles.shape[1:-1], panels * width))
+    products = _at_points(_POINTS, (*tiles.shape[1:-1], panels * width), planar)
     rows, out = tiles.reshape(_POINTS, 1, -1, inputs), products.reshape(_POINTS, -1, panels, width).swapaxes(1, 2)
     threads = threads_for(2 * products.size * inputs)
     for_each(lambda some: np.matmul(rows[some], filters[some], out=out[some]), even_slices(_POINTS, threads), threads)
@@ -96,7 +119,8 @@ def convolve(x: Array, filters: Array, axes: Axes, threads: int) -> Array:
     """`filters` is packed. An infinity may give NaN in the windows that hold it."""
     (height, width), outputs = window_counts(axes), filters.shape[1] * filters.shape[3]
     down, across = _blocks((height, width))
-    image, y = channels_last(x), np.empty((len(x), 2 * down, 2 * across, outputs), FLOAT32)
+    image, planar = channels_last(x), stays_planar(x)
+    y = new_image((len(x), 2 * down, 2 * across, outputs), FLOAT32, planar)
 
     def fill(cut: Index) -> None:
         checkpoint()
@@ -104,14 +128,12 @@ def convolve(x: Array, filters: Array, axes: Axes, threads: int) -> Array:
         out = y[images, 2 * band.start : 2 * band.stop]
         rows, columns = out.shape[1:3]
         vertical = axes[0]._replace(before=axes[0].before - 2 * band.start, windows=rows)
-        region = padded(image[images], (vertical, axes[1]._replace(windows=columns)), planar=False)
-        cells = [region[:, i : i + rows : 2, j : j + columns : 2] for i in range(4) for j in range(4)]
-        tiles = _at_points(cells[0].shape)
-        _tile_to_points(*cells, out=list(tiles))
-        _points_to_block(*_multiplied(tiles, filters), out=[out[:, i::2, j::2] for i in range(2) for j in range(2)])
+        region = padded(image[images], (vertical, axes[1]._replace(windows=columns)), planar)
+        products = _multiplied(_transformed(region, planar), filters, planar)
+        _to_block(*products, out=[out[:, i::2, j::2] for j in range(2) for i in range(2)])
 
     # Each piece reads all the filters, so with few tiles the threads divide the points instead.
     tiles = len(x) * down * across
     count = max(-(-tiles // _tiles_at_once((outputs, x.shape[1]))), threads if tiles > outputs else 1)
     for_each(fill, cuts((len(x), down), -(-len(x) * down // count), keepdims=True), threads)
-    return channels_first(np.ascontiguousarray(y[:, :height, :width]))
+    return channels_first(y[:, :height, :width].copy("K") if height % 2 or width % 2 else y)
