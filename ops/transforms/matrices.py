@@ -13,6 +13,7 @@ from ops.core.spec import Shape, Spec
 from ops.graph.graph import Origin
 from ops.transforms.batch import CHUNK_BYTES, Batcher
 from ops.transforms.forward import pushed
+from ops.transforms.repeated import once_for_all
 from ops.transforms.reverse import adjoints, pulled, summed_to
 from ops.transforms.rules import Link, Rules
 from opserve.dtypes import MAX_RANK, DType, widened
@@ -62,11 +63,15 @@ class Matrices:
             index, indices = trace.placeholder(Spec(trace.specs[positions].dtype, ()), True), trace.marked(positions)
             trace.chained.add(indices)
             hot = trace.apply("Equal", trace.reshaped(positions, self._shape(value)), index)
-            found = along(trace.expanded(trace.cast(hot, widened(spec.dtype)), spec.shape))
+            unit = trace.cast(hot, widened(spec.dtype))
+            found = along(direction := trace.expanded(unit, spec.shape))
             for k, row in enumerate(found):
                 if row is not None and specs[k].size:
                     rows[k] = trace.cast(self._by_sample(row), specs[k].dtype)
-            rows = dict(zip(rows, self._batcher.mapped({index: indices}, list(rows.values())), strict=True))
+            made = list(rows.values())
+            if self._samples > 1:
+                made = once_for_all(trace, direction, trace.reshaped(unit, (1, *self._shape(value))), made)
+            rows = dict(zip(rows, self._batcher.mapped({index: indices}, made), strict=True))
             self._fold(indices, rows.values())
         order = [1, 2, 0] if last else [1, 0, 2]
         return [

@@ -90,7 +90,7 @@ def _on_one_thread(out: Array, a: Array, b: Array) -> None:
             whole = columns - columns % width
             _in_blocks(out[:, :whole], a, b[:, :whole], width)
             out, b = out[:, whole:], b[:, whole:]
-        elif columns > 1 and depth <= _LONGEST_SUM and depth * columns <= _SMALL_OPERAND:
+        elif columns > 1 and depth <= _LONGEST_SUM and depth * columns <= _most_unpacked(b):
             height = blas.UNPACKED // (depth * columns * TILE_ROWS) * TILE_ROWS
             whole, b = rows - rows % height, np.ascontiguousarray(b)
             blocks, target = (x[..., :whole, :].reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in (a, out))
@@ -98,6 +98,11 @@ def _on_one_thread(out: Array, a: Array, b: Array) -> None:
             out, a = out[..., whole:, :], a[..., whole:, :]
     if out.size:
         np.matmul(a, b, out=out)
+
+
+def _most_unpacked(b: Array) -> int:
+    """Packing one wide matrix pays early, since all the rows then share it."""
+    return _SMALL_OPERAND if b.ndim > 2 or b.shape[-1] <= _NARROW else _SMALL_OPERAND // 4
 
 
 def _blocking(b: Array) -> tuple[int, int]:
