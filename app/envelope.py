@@ -43,7 +43,8 @@ Slots = Annotated[list[Name | None], Field(max_length=MAX_NAMES, fail_fast=True)
 
 @with_config(_STRICT)
 class Node(TypedDict):
-    op: Name
+    op: NotRequired[Name]
+    model: NotRequired[Name]
     inputs: NotRequired[Slots | None]
     outputs: Annotated[Slots, Field(min_length=1)]
     attrs: NotRequired[dict[str, Any] | None]

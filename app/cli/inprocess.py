@@ -81,7 +81,7 @@ class Local:
 
     def answer(self, target: str, verb: Verb, message: dict[str, Any]) -> tuple[Results, int | None]:
         if is_graph_file(target):
-            job = graph_job(verb, message, _NO_LIMIT)
+            job = graph_job(verb, message, _NO_LIMIT, {})
         elif is_model_file(target):
             job = model_job(self._model(target).graph, verb, message)
         else:

@@ -1,31 +1,29 @@
 """The three verbs on the three targets, free of any transport: an envelope becomes a job to plan and run."""
 
-import marshal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from app import envelope
+from app.engine.graphs import check_node_count, models_of, op_graph, written_graph
 from app.envelope import MAX_NAMES, validated
-from ops.core.errors import LimitError, OpError, Place, quoted, suggestion
-from ops.core.registry import find
+from ops.core.errors import OpError, Place, quoted, suggestion
 from ops.core.schema import Op, named_ports
 from ops.core.seeds import Seed
 from ops.core.spec import Spec
-from ops.graph.graph import Graph, NamedNode, Origin, build_graph, graph_of_op
+from ops.graph.graph import Graph
+from ops.graph.model import Model
 from ops.graph.plan import Plan, get_plan, known_plan, plan_key
 from ops.graph.trace import Given
 from ops.graph.wanted import Key, Wanted
 from ops.runtime.budget import Budget
-from ops.runtime.cache import BoundedCache
-from opserve.dtypes import BOOL, FLOAT64, Array
-from opserve.numbers import Numbers, WireError
+from opserve.dtypes import Array
+from opserve.numbers import WireError
 from opserve.wire import Base64, read_header, read_tensor
 
 Verb = Literal["run", "gradient", "plan"]
 VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
 
-_graphs: BoundedCache[Graph] = BoundedCache(32 << 20)
 _JUST_RUN = Wanted()
 _MAY_NAME_INTERNALS = [("wrt",), ("outputs",), ("tangents",), ("stop_gradients",)]
 _WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
@@ -51,6 +49,8 @@ class Job:
 
     repeatable: bool = True
     """False if the reply holds something that no other request will ask for."""
+    models: Mapping[str, Model] | None = None
+    """Those that are nodes of the graph."""
 
     def feeds(self) -> list[Given]:
         return [*self.inputs.values(), *self.seeds.values(), *self.tangents.values()]
@@ -110,38 +110,22 @@ def op_job(op: Op, verb: Verb, message: Any) -> Job:
         if None in keys:
             _refuse_missing_names(op, keys)
     present = tuple([key is not None for key in keys])
-    identity = (op, present, _fingerprint(attrs, ("attrs",)) if attrs else b"", count)
-    graph = _graphs.get(identity) or _remembered(
-        identity, len(identity[2]), lambda: _op_graph(op, present, attrs, count)
-    )
+    graph = op_graph(op, present, attrs, count)
     return _job(verb, graph, fields, given, {name: keys[index] for name, index in graph.inputs.items()})
 
 
-def _op_graph(op: Op, present: Sequence[bool], attrs: dict[str, Any] | None, count: int | None) -> Graph:
-    try:
-        return graph_of_op(op, present, _with_tensors(op, attrs, ("attrs",)), count)
-    except OpError as error:
-        if error.code == "unknown_attribute":
-            error.detail += envelope.where_it_belongs(str(error.loc[-1]))
-        raise
-
-
-def graph_job(verb: Verb, message: Any, max_nodes: int) -> Job:
-    if type(message) is dict and type(nodes := message.get("nodes")) is list and len(nodes) > max_nodes:
-        detail = f"The graph has {len(nodes):,} nodes, past the limit of {max_nodes:,} (OPSERVE_MAX_NODES)."
-        raise LimitError("node_limit", detail, ("nodes",))
+def graph_job(verb: Verb, message: Any, max_nodes: int, models: Mapping[str, Model]) -> Job:
+    if type(message) is dict and type(nodes := message.get("nodes")) is list:
+        check_node_count(len(nodes), max_nodes)
     fields = validated(envelope.GraphCall if verb == "run" else envelope.GraphGradient, message)
     given = _collection(fields, "inputs") or {}
     if type(given) is list:
         raise OpError("invalid_request", 'A graph\'s inputs are named: {"inputs": {"x": …}}.', ("inputs",))
     names = [name for name, tensor in given.items() if tensor is not None]
-    identity = _fingerprint([names, fields["nodes"], fields["outputs"]], ("nodes",))
-    graph = _graphs.get(identity) or _remembered(
-        identity,
-        len(identity),
-        lambda: build_graph(names, [_named_node(*item) for item in enumerate(fields["nodes"])], fields["outputs"]),
-    )
-    return _job(verb, graph, fields, given, {name: name for name in names})
+    used = models_of(fields["nodes"], models, max_nodes)
+    job = _job(verb, written_graph(names, fields, used), fields, given, {name: name for name in names})
+    job.models = used
+    return job
 
 
 def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
@@ -280,43 +264,3 @@ def _tensor_or_spec(tensor: Any, loc: Place) -> Given:
     if dtype is None or shape is None:
         raise WireError("missing_field", "A tensor without data needs a dtype and a shape.", loc)
     return Spec(dtype, shape)
-
-
-def _with_tensors(op: Op, attrs: dict[str, Any] | None, loc: Place) -> dict[str, Any]:
-    """The attributes, with those that are tensors read into arrays of their own."""
-    attrs = dict(attrs or {})
-    for name, value in attrs.items():
-        if value is not None and name in op.attrs and op.attrs[name].kind == "tensor":
-            tensor = read_tensor(value, (*loc, name))
-            attrs[name] = (
-                tensor.typed(BOOL if tensor.boolean else FLOAT64) if isinstance(tensor, Numbers) else tensor.copy()
-            )
-    return attrs
-
-
-def _named_node(index: int, node: envelope.Node) -> NamedNode:
-    loc, attrs = ("nodes", index), node.get("attrs") or {}
-    name = f" {quoted(node['name'])}" if node.get("name") else ""
-    origin = Origin(f"Node {index}{name} ({node['op'][:80]})", loc)
-    if attrs:
-        try:
-            op = find(node["op"])
-        except OpError as error:
-            raise origin.blame(OpError(error.code, error.detail, ("op",))) from None
-        attrs = _with_tensors(op, attrs, (*loc, "attrs"))
-    return NamedNode(node["op"], node.get("inputs") or (), node["outputs"], attrs, origin)
-
-
-def _fingerprint(description: Any, loc: Place) -> bytes:
-    """Equal bytes for equal descriptions. Unlike `==`, it tells 0.0 from -0.0 and 1 from true."""
-    try:
-        return marshal.dumps(description, 2)
-    except ValueError:
-        raise OpError("invalid_attribute", "An attribute is of a type that no op takes.", loc) from None
-
-
-def _remembered(identity: Hashable, written_bytes: int, build: Callable[[], Graph]) -> Graph:
-    graph = build()
-    graph.written_bytes = 8 * written_bytes
-    _graphs.put(identity, graph, graph.written_bytes + 1024 * (2 + len(graph.nodes)) + 256 * len(graph.inputs))
-    return graph

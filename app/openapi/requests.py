@@ -59,7 +59,7 @@ def envelope_schemas() -> dict[str, Schema]:
         ),
         "Node": described(
             narrowed_schema(envelope.Node, attrs=ref("Attributes")),
-            "One op in a graph. `inputs` and `outputs` name values, and null skips an optional one.",
+            "An `op` or a loaded `model` in a graph. `inputs` and `outputs` name values; null skips an optional one.",
         ),
     }
 

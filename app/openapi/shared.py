@@ -78,9 +78,13 @@ _RESULT_DOCS = {
     "gradient_tangents": "With `tangents`: the Hessian-vector product for each gradient.",
     "hessians": "With `hessian`: one for each `wrt`, or for each pair of them, named `a,b`, if they are full.",
 }
-_IDENTITY = {
+_OF_MODEL = {
     "model_version": described(TEXT, "Of a model: the version that answered."),
     "model_revision": described(TEXT, "Of a model: a digest of the files that answered."),
+}
+_IDENTITY = {
+    **_OF_MODEL,
+    "models": described(record({}, others=ref("ModelIdentity")), "Of a graph: each model among its nodes, by name."),
     "seed": described(COUNT, "If anything was drawn: the `seed` that repeats the draw."),
 }
 _OPTIONAL = ("tangents", "gradient_tangents", "hessians", *_IDENTITY)
@@ -105,6 +109,7 @@ SCHEMAS: dict[str, Schema] = {
     "Attributes": described(record({}, others=True), "The op's attributes by name."),
     "NamedTensor": reply(_NAMED | {"data": _DATA}),
     "PlannedTensor": reply(_NAMED),
+    "ModelIdentity": reply(_OF_MODEL),
     "Cost": reply(dict.fromkeys(Cost._fields, COUNT)),
     "RunReply": reply(_results("NamedTensor", "outputs", "tangents") | _IDENTITY, optional=_OPTIONAL),
     "GradientReply": reply(_results("NamedTensor", *_RESULT_DOCS) | _IDENTITY, optional=_OPTIONAL),

@@ -7,8 +7,8 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.describe import describe_model, describe_op, model_summary, op_summaries
-from app.routes.compute import find_model
 from ops.core.registry import find
+from ops.graph.model import find_model
 
 router = APIRouter(prefix="/v1")
 
@@ -144,4 +144,4 @@ def list_models(request: Request) -> Any:
 @router.get("/models/{name}", response_model=ModelDescription, tags=["models"])
 def get_model(request: Request, name: str) -> Any:
     """A model's inputs and outputs."""
-    return describe_model(find_model(request.app.catalogue, name))
+    return describe_model(find_model(request.app.catalogue.models, name))

@@ -11,9 +11,9 @@ from app.errors import HttpError
 from app.http.endpoints import Catalogue, Endpoint, Headers, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import UNCOUNTED_BYTES, Body, Claim, parse_json, parse_msgpack
 from app.reply import SLICE, Base64Text, Reply
-from ops.core.errors import NotFoundError, quoted, suggestion
+from ops.core.errors import quoted
 from ops.core.registry import find
-from ops.graph.model import Model
+from ops.graph.model import find_model
 from ops.graph.plan import Plan
 from opserve.dtypes import NAMES, Array
 from opserve.packing import Gap, json_form, msgpack_form
@@ -58,6 +58,8 @@ def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str,
         # Counts past int64 can only come from absurd shapes, and neither format holds them.
         answer["cost"] = {name: min(count, 2**63 - 1) for name, count in plan.cost._asdict().items()}
         answer |= {"memory": min(plan.memory, 2**63 - 1), "work": min(plan.work, 2**63 - 1)}
+    if job.models:
+        answer["models"] = {name: model.identity for name, model in job.models.items()}
     return answer | job.drawn(plan)
 
 
@@ -101,13 +103,6 @@ def _endpoint(
     return Endpoint(target, verb, read, (b"content-type", b"accept"), inline_bytes)
 
 
-def find_model(catalogue: Catalogue, name: str) -> Model:
-    if name not in catalogue.models:
-        hint = suggestion(name, catalogue.models) if catalogue.models else " The service was started without models."
-        raise NotFoundError("unknown_model", f"There is no model {quoted(name)}.{hint}")
-    return catalogue.models[name]
-
-
 def _op(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
     op = find(name)
     return _endpoint(catalogue, f"op:{op.name}", verb, functools.partial(op_job, op, verb))
@@ -115,12 +110,12 @@ def _op(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
 
 def _graph(verb: Verb, catalogue: Catalogue) -> Endpoint:
     # Building a graph takes far longer for each byte than reading a tensor.
-    job_of = functools.partial(graph_job, verb, max_nodes=catalogue.settings.max_nodes)
+    job_of = functools.partial(graph_job, verb, max_nodes=catalogue.settings.max_nodes, models=catalogue.models)
     return _endpoint(catalogue, "graph", verb, job_of, inline_bytes=32_768)
 
 
 def _model(verb: Verb, catalogue: Catalogue, name: str) -> Endpoint:
-    model = find_model(catalogue, name)
+    model = find_model(catalogue.models, name)
     job_of = functools.partial(model_job, model.graph, verb)
     return _endpoint(catalogue, f"model:{name}", verb, job_of, identity=model.identity)
 

@@ -1,7 +1,9 @@
 """A loaded model. This module does not import onnx, so a service without models starts without it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ops.core.errors import NotFoundError, quoted, suggestion
 from ops.graph.graph import Graph
 from ops.graph.stamps import Stamps
 
@@ -29,3 +31,10 @@ class Model:
     def identity(self) -> dict[str, str]:
         """What a reply says of the model that answered."""
         return {"model_version": self.version, "model_revision": self.revision}
+
+
+def find_model(models: Mapping[str, Model], name: str) -> Model:
+    if name not in models:
+        hint = suggestion(name, models) if models else " The service was started without models."
+        raise NotFoundError("unknown_model", f"There is no model {quoted(name)}.{hint}")
+    return models[name]

@@ -14,6 +14,7 @@ from opserve.client.errors import (
     ServerError,
     StatusError,
     TimedOutError,
+    TraceError,
     TransportError,
     UnavailableError,
 )
@@ -23,5 +24,5 @@ from opserve.client.requests import Spec, node
 __all__ = [
     "AccessError", "ArgumentError", "AsyncClient", "BadReplyError", "Client", "ConnectionFailedError", "Cost",
     "InvalidRequestError", "LimitError", "NotFoundError", "OpserveError", "OrderError", "Plan", "Result",
-    "ServerError", "Spec", "StatusError", "TimedOutError", "TransportError", "UnavailableError", "node",
+    "ServerError", "Spec", "StatusError", "TimedOutError", "TraceError", "TransportError", "UnavailableError", "node",
 ]  # fmt: skip

@@ -30,6 +30,7 @@ from opserve.client.targets import (
     Target,
     Values,
 )
+from opserve.client.traced import Traced
 from opserve.client.transport import AsyncPlainTransport, PlainTransport
 
 Listing = TypeVar("Listing")
@@ -95,6 +96,10 @@ class _BaseClient(Generic[Values, Outputs, Gradients, Planned, Document, Listing
         if outputs is None:
             outputs = [name for last in nodes[-1:] for name in last.get("outputs", ()) if name]
         return Graph(self._ask, "/v1/graph", {"nodes": nodes, "outputs": listed(outputs)})
+
+    def trace(self, function: Callable[..., Any]) -> Target[Values, Outputs, Gradients, Planned]:
+        """NumPy code as one graph. It may call this client's ops, models and graphs. Its parameters are the inputs."""
+        return Traced(self._ask, function, awaited=isinstance(self, AsyncClient))
 
     def ops(self, q: str | None = None, family: str | None = None) -> Listing:
         """The name, family and summary of each op that matches."""

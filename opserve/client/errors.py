@@ -13,6 +13,10 @@ class ArgumentError(OpserveError, ValueError):
     """An argument cannot be sent at all, such as a complex array or a malformed URL."""
 
 
+class TraceError(ArgumentError):
+    """A traced function does something that a graph cannot hold."""
+
+
 class OrderError(OpserveError, NotImplementedError):
     """PyTorch or JAX asked for a derivative of a higher order than a served function has."""
 

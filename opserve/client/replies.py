@@ -12,15 +12,19 @@ from opserve.wire import from_bytes, read_dtype
 # Smaller tensors get memory of their own, so that keeping one does not keep the whole reply.
 _COPIED_BYTES = 16_384
 
+Identities = dict[str, dict[str, str]]
+"""The `model_version` and `model_revision` of each model, by its name."""
+
 
 class OutputArrays(dict[str, Array]):
     """The outputs by name. Those of a model also say which version and revision of it answered.
 
-    If anything was drawn at random, `seed` repeats the draw.
+    Those of a graph say so for each of its `models`. If anything was drawn at random, `seed` repeats the draw.
     """
 
     model_version: str | None = None
     model_revision: str | None = None
+    models: Identities | None = None
     seed: int | None = None
 
 
@@ -89,6 +93,7 @@ class _Answer(msgspec.Struct):
     hessians: list[_Tensor] = []
     model_version: str | None = None
     model_revision: str | None = None
+    models: Identities | None = None
     seed: int | None = None
 
 
@@ -123,7 +128,7 @@ def read_outputs(body: memoryview) -> OutputArrays:
 def _outputs(answer: _Answer, body: memoryview) -> OutputArrays:
     outputs = OutputArrays(_arrays(answer.outputs, body))
     outputs.model_version, outputs.model_revision = answer.model_version, answer.model_revision
-    outputs.seed = answer.seed
+    outputs.models, outputs.seed = answer.models, answer.seed
     return outputs
 
 

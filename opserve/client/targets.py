@@ -5,6 +5,7 @@ The type parameters are what each verb returns: a value from `Client`, and a cor
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 from opserve.client.errors import ArgumentError
@@ -30,6 +31,9 @@ _VERBS_TAKING = {
 }
 """The keywords that ask for a derivative, each with the verbs that take it."""
 
+recorder: ContextVar[Callable[..., dict[str, Any] | None] | None] = ContextVar("recorder", default=None)
+"""Set while a function is traced. It gives a call's outputs by name, or None for one that is to be sent as usual."""
+
 
 class Target(Generic[Values, Outputs, Gradients, Planned]):
     """Inputs are given by position, or as one dict by name. Other keywords are as each kind of target says."""
@@ -50,11 +54,16 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Values:
         """The output as an array, or a tuple of them if there are several."""
-        return cast(Values, self._ask(self._path, self._message(inputs, keywords, {}), read_values))
+        if (record := recorder.get()) and (outputs := record(self, inputs, keywords)) is not None:
+            values = tuple(outputs.values())
+            return cast(Values, values[0] if len(values) == 1 else values)
+        return cast(Values, self._send(self._path, self._message(inputs, keywords, {}), read_values))
 
     def run(self, /, *inputs: Any, **keywords: Any) -> Outputs:
         """The outputs by name."""
-        return cast(Outputs, self._ask(self._path, self._message(inputs, keywords, {}), read_outputs))
+        if (record := recorder.get()) and (outputs := record(self, inputs, keywords)) is not None:
+            return cast(Outputs, outputs)
+        return cast(Outputs, self._send(self._path, self._message(inputs, keywords, {}), read_outputs))
 
     def gradient(
         self,
@@ -89,7 +98,7 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
             tangents=tangents,
         )
         message = self._message(inputs, keywords, question)
-        return cast(Gradients, self._ask(f"{self._path}/gradient", message, read_result))
+        return cast(Gradients, self._send(f"{self._path}/gradient", message, read_result))
 
     def jvp(self, /, *inputs: Any, tangents: Any, stacked: bool = False, **keywords: Any) -> Gradients:
         """The outputs, and in `tangents` how each moves as the inputs move along theirs: Jacobian-vector products.
@@ -97,7 +106,7 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         `tangents` is one array, a list or a dict by name. Inputs that it leaves out stand still.
         """
         message = self._message(inputs, keywords, _question(stacked=stacked, tangents=_required(tangents)))
-        return cast(Gradients, self._ask(self._path, message, read_result))
+        return cast(Gradients, self._send(self._path, message, read_result))
 
     def hvp(self, /, *inputs: Any, tangents: Any, **keywords: Any) -> Gradients:
         """What `gradient` and `jvp` give, and Hessian-vector products in `gradient_tangents`."""
@@ -117,7 +126,10 @@ class Target(Generic[Values, Outputs, Gradients, Planned]):
         It takes the keywords of `gradient`. `wrt`, or any other that `jvp` lacks, adds the backward pass.
         """
         question = _question(**{field: keywords.pop(field) for field in _VERBS_TAKING if field in keywords})
-        return cast(Planned, self._ask(f"{self._path}/plan", self._message(inputs, keywords, question), read_plan))
+        return cast(Planned, self._send(f"{self._path}/plan", self._message(inputs, keywords, question), read_plan))
+
+    def _send(self, path: str, message: Message, read: Reader) -> Any:
+        return self._ask(path, message, read)
 
     def _message(self, inputs: tuple[Any, ...], keywords: dict[str, Any], question: Message) -> Message:
         given = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], dict) else inputs
