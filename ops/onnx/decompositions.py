@@ -5,34 +5,6 @@ import math
 import onnx.parser
 from onnx import FunctionProto
 
-# Halved, no element is further from the mean than the dtype reaches. The second centring removes the rounding of a
-# large mean, and ReduceL2 never forms a square that leaves the range.
-_STANDARDIZED = """
-<axes, epsilon: float = 1e-9> (X) => (Y) {
-    axes = Constant <value_ints: ints = @axes> ()
-    epsilon = Constant <value_float: float = @epsilon> ()
-    half_float = Constant <value_float = 0.5> ()
-    half = CastLike(half_float, X)
-    halved = Mul(X, half)
-    mean = ReduceMean(halved, axes)
-    rough = Sub(halved, mean)
-    residue = ReduceMean(rough, axes)
-    centred = Sub(rough, residue)
-    elements = Size(X)
-    groups = Size(mean)
-    numerator = Cast <to = 11> (groups)
-    denominator = Cast <to = 11> (elements)
-    share = Div(numerator, denominator)
-    root = Sqrt(share)
-    weight = CastLike(root, X)
-    weighted = Mul(centred, weight)
-    deviation = ReduceL2(weighted, axes)
-    padding = CastLike(epsilon, X)
-    halved_padding = Mul(padding, half)
-    padded = Add(deviation, halved_padding)
-    Y = Div(centred, padded)
-}"""
-
 
 def _double(number: float) -> str:
     return f"Constant <value = double {{{number!r}}}> ()"
@@ -93,7 +65,6 @@ _BODIES = {
     ("HammingWindow", 17): _window(f"alpha = {_double(25 / 46)} beta = {_double(21 / 46)} {_HAMMING}"),
     ("HammingWindow", 29): _window(_HAMMING_ATTRIBUTES + _HAMMING),
     ("HannWindow", 17): _window("window = Identity(hann)"),
-    **{("MeanVarianceNormalization", version): _STANDARDIZED for version in (9, 13, 29)},
 }
 
 

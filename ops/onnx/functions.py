@@ -13,7 +13,6 @@ from onnx.helper import make_node
 from ops.onnx.decompositions import decomposition
 
 _HALVES: set[int] = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
-_ROOTING_THEIR_SCALE = {"Attention", "FlexAttention"}
 
 
 def body_of(call: NodeProto, schema: OpSchema, opset: int, types: Sequence[TypeProto]) -> FunctionProto | None:
@@ -38,28 +37,11 @@ def _standard_body(call: NodeProto, schema: OpSchema, opset: int, types: Sequenc
     if version in fixed:
         body.ParseFromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
         return body
-    call = NodeProto.FromString(call.SerializeToString())
-    # These bodies multiply both Q and K by the root of the scale, so a negative one has to give its sign to Q.
-    negative = [a for a in call.attribute if schema.name in _ROOTING_THEIR_SCALE and a.name == "scale" and a.f < 0]
-    for scale in negative:
-        scale.f = -scale.f
     context = call.SerializeToString(), [type_.SerializeToString() for type_ in types]
     if not (encoded := schema.get_context_dependent_function_with_opset_version(version, *context)):  # type: ignore[attr-defined]
         return None
     body.ParseFromString(encoded)
-    if negative:
-        _pass_input_through(body, 0, "Neg")
-    if schema.name == "Attention":
-        _clear_masked_rows(body)
     return body
-
-
-def _clear_masked_rows(body: FunctionProto) -> None:
-    """The body zeroes a row that attends to nothing only after Softmax, whose NaN would still reach the gradients."""
-    at, softmax = next((at, node) for at, node in enumerate(body.node) if node.op_type == "Softmax")
-    scores, softmax.input[0] = softmax.input[0], "cleared scores"
-    body.node.insert(at, make_node("Where", ["RowAllMasked", "cleared score", scores], ["cleared scores"]))
-    body.node.insert(at, make_node("CastLike", ["ScalarZero", scores], ["cleared score"]))
 
 
 def _pass_input_through(body: FunctionProto, index: int, op: str, to: int | None = None) -> None:

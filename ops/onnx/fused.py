@@ -162,4 +162,11 @@ _MICROSOFT: dict[str, Spelling] = {
     "TransposeMatMul": _fused_matmul,
 }
 SPELLINGS = {f"com.microsoft.{name}": spelling for name, spelling in _MICROSOFT.items()}
-SPELLINGS["SimplifiedLayerNormalization"] = _rms_normalization
+# In ONNX's own domain, though it has no such ops. All but the first were experimental up to opset 9.
+SPELLINGS |= {
+    "SimplifiedLayerNormalization": _rms_normalization,
+    "Affine": lambda w, x, *, alpha=1.0, beta=0.0: w.plus(w.scaled(x, alpha), w.number(beta, x)),
+    "ImageScaler": lambda w, x, *, bias, scale=1.0: w.plus(w.scaled(x, scale), w.number([[[b]] for b in bias], x)),
+    "ParametricSoftplus": lambda w, x, *, alpha, beta: _activated(w, x, "ParametricSoftplus", alpha=alpha, beta=beta),
+    "ScaledTanh": lambda w, x, *, alpha, beta: _activated(w, x, "ScaledTanh", alpha=alpha, beta=beta),
+}

@@ -12,7 +12,7 @@ from ops.core.errors import quoted
 from ops.core.registry import find_serving
 from ops.graph.graph import NamedNode, Origin
 from ops.graph.model import ModelError
-from ops.onnx import fused, quantized
+from ops.onnx import attention, fused, quantized
 from ops.onnx.control import CONTROL_OPS, ControlNode, bound, passed_types
 from ops.onnx.functions import body_of
 from ops.onnx.lacking import lacking_message
@@ -23,7 +23,7 @@ from opserve.dtypes import MAX_RANK, Array
 
 Opsets = Mapping[str, int]
 _FunctionKey = tuple[str, str, str]
-_SPELLINGS = quantized.SPELLINGS | fused.SPELLINGS
+_SPELLINGS = attention.SPELLINGS | quantized.SPELLINGS | fused.SPELLINGS
 
 
 def _domain(name: str) -> str:
@@ -105,6 +105,9 @@ class Translation:
     def add(self, node: NodeProto, opsets: Opsets, origin: Origin) -> set[str]:
         """Add one node. Returns the ops that it needs and we lack."""
         key = (_domain(node.domain), node.op_type, node.overload)
+        if _full_name(node) == attention.FLEX_ATTENTION and any(x.HasField("g") for x in node.attribute):
+            parts = attention.flex_attention_nodes(node, self._target.fresh)
+            return set().union(*[self.add(part, {"": NEWEST_OPSET, **opsets}, origin) for part in parts])
         if _is_ours(node):
             self._add_ours(node, opsets, origin)
             return set()

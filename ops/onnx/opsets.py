@@ -14,7 +14,7 @@ from ops.graph.graph import NamedNode
 from ops.onnx.estimators import ESTIMATORS
 from opserve.dtypes import FLOAT32, INT64, Array
 
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 
 class NodeList:
@@ -136,6 +136,16 @@ def _dropout_ratio(node: Rewrite) -> None:
     node.attrs.pop("ratio", None)
 
 
+def _spatial_normalization(node: Rewrite) -> None:
+    """Without `spatial`, each element of a sample had statistics of its own."""
+    if not node.attrs.pop("spatial", 1):
+        node.after(0, "Reshape", node.before("Shape", node.inputs[0]), allowzero=1)
+        vectors = [node.before("Reshape", name, node.constant([-1])) for name in node.inputs[1:]]
+        for index in range(1, len(node.outputs)):
+            node.after(index, "Reshape", node.before("Shape", node.inputs[1]), allowzero=1)
+        node.inputs = [node.before("Flatten", node.inputs[0]), *vectors]
+
+
 def _batch_normalization(node: Rewrite) -> None:
     node.attrs["training_mode"] = len(node.outputs) > 1
 
@@ -156,6 +166,10 @@ def _one_hot(node: Rewrite) -> None:
 
 def _scatter(node: Rewrite) -> None:
     node.op = "ScatterElements"
+
+
+def _upsample_scales(node: Rewrite) -> None:
+    node.inputs.append(node.constant(node.attrs.pop("scales"), FLOAT32))
 
 
 def _upsample(node: Rewrite) -> None:
@@ -186,11 +200,20 @@ def _second_resize(node: Rewrite) -> None:
         node.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
 
 
+def _first_attention(node: Rewrite) -> None:
+    """A mask broadcast along the keys, where now it ends early."""
+    _, keys, _, mask, past, *_ = (*node.inputs, None, None)
+    if mask:
+        lengths = [node.before("Shape", name, start=-2, end=-1) for name in (keys, past) if name]
+        node.inputs[3] = node.before("Expand", mask, node.before("Add", *lengths) if past else lengths[0])
+
+
 _AXES = _became_inputs(["axes"])
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 UPGRADES: dict[str, dict[int, Upgrade]] = {
-    "BatchNormalization": {14: _batch_normalization},
+    "Attention": {24: _first_attention},
+    "BatchNormalization": {9: _spatial_normalization, 14: _batch_normalization},
     "Clip": {11: _clip},
     "Dropout": {10: _dropout_mask, 12: _dropout_ratio},
     "GroupNormalization": {21: _group_normalization},
@@ -204,7 +227,7 @@ UPGRADES: dict[str, dict[int, Upgrade]] = {
     "Squeeze": {13: _squeeze},
     "TopK": {10: _became_inputs(["k"])},
     "Unsqueeze": {13: _AXES},
-    "Upsample": {NEWEST_OPSET + 1: _upsample},
+    "Upsample": {9: _upsample_scales, NEWEST_OPSET + 1: _upsample},
     **{name: {13: _over_trailing_axes} for name in ("Softmax", "LogSoftmax", "Hardmax")},
     **{f"Reduce{name}": {18: _AXES} for name in _REDUCTIONS},
     **{f"ai.onnx.ml.{name}": {NEWEST_OPSET + 1: upgrade} for name, upgrade in ESTIMATORS.items()},

@@ -65,8 +65,8 @@ class Writer:
     def constant(self, numbers: Any, dtype: Any = INT64) -> str:
         return self.target.constant(np.array(numbers, dtype))
 
-    def number(self, number: float, like: Name) -> str:
-        return self("CastLike", self.constant(number, FLOAT32), like)
+    def number(self, numbers: Any, like: Name) -> str:
+        return self("CastLike", self.constant(numbers, FLOAT32), like)
 
     def plus(self, x: str, *others: Name) -> str:
         """The sum of those that are given."""

@@ -189,3 +189,25 @@ def gelu(x: Values, *, approximate: Literal["none", "tanh"] = "none") -> Values:
         return _gate(x, _tanh_exponent(x))
     # max(x, 0) − |x| Φ(−|x|) cancels in neither tail.
     return np.clip(x, 0, None) - _times_bell(_size(x) * rational(_NORMAL_TAIL[x.itemsize], _size(x)), x)
+
+
+@pointwise("SwiGLU(A, B) -> Y", onnx=True, broadcast=True, flops=7)
+def swiglu(a: Values, b: Values, *, alpha: float = 1.0) -> Values:
+    """Swish(A) · B.
+
+    A: The input of the gate.
+    B: What the gate multiplies.
+    alpha: The steepness of the gate.
+    """
+    return swish(a, alpha=alpha) * b
+
+
+@pointwise("GeGLU(A, B) -> Y", onnx=True, broadcast=True, flops=16)
+def geglu(a: Values, b: Values, *, approximate: Literal["none", "tanh"] = "none") -> Values:
+    """Gelu(A) · B.
+
+    A: The input of the gate.
+    B: What the gate multiplies.
+    approximate: As for Gelu.
+    """
+    return gelu(a, approximate=approximate) * b

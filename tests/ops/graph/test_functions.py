@@ -273,7 +273,7 @@ def test_linear_attention(dtype):
 
 
 def test_every_function_that_loads_is_checked_here():
-    ours, expanded = {op.name for op in all_ops() if op.onnx}, set()
+    ours, expanded = {op.name for op in all_ops() if op.serves}, set()
     for case in node_cases():
         first, *others = case.model.graph.node
         schema = onnx.defs.get_schema(first.op_type, first.domain)
@@ -287,9 +287,4 @@ def test_every_function_that_loads_is_checked_here():
             except ModelError:
                 continue
             expanded.add(first.op_type)
-    assert expanded == {
-        *("Attention", "FlexAttention", "CausalConvWithState", "CenterCropPad", "GeGLU", "SwiGLU", "GroupedMatMul"),
-        *("MeanVarianceNormalization", "RotaryEmbedding", *(op for op, _ in WINDOWS)),
-        *("AffineGrid", "LinearAttention", "LogCumSumExp"),
-        *("Pack", "Unpack"),  # Of integers, which the node suite compares exactly.
-    }
+    assert expanded == {"AffineGrid", *(op for op, _ in WINDOWS)}

@@ -47,7 +47,7 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
 @pytest.mark.parametrize(
     ("proto", "words"),
     [
-        (scaling(1, opset=8), "opset 8"),
+        (scaling(1, opset=6), "opset 6"),
         (scaling(1, opset=30), "opset 30"),
         (model([node("Relu", "x", "y")], ["x"], ["z"]), "No node gives 'z'"),
         (model([node("Relu", "w", "y")], ["x"], ["y"]), "Node 0 (Relu): No input or node gives 'w'"),
