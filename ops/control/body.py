@@ -1,7 +1,6 @@
 """Steps lifted out of a trace, to be run many times and to be traced again for their derivatives."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
 from ops.graph.trace import Step, Trace
 from ops.runtime.budget import Budget
+from ops.runtime.cache import cached
 from opserve.dtypes import Array
 
 
@@ -31,7 +31,7 @@ class Body:
     results: Sequence[int]
     chained: Collection[int]
 
-    @functools.cached_property
+    @cached
     def program(self) -> Program:
         steps, results = without_marks(self.steps, self.results)
         return Program(steps, self.specs, self.inputs, self.constants, results, Optimisations())

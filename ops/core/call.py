@@ -21,6 +21,7 @@ from ops.formula.chain import Link, kernel_of
 from ops.formula.loop import Loop
 from ops.formula.lowering import chained
 from ops.formula.term import Term
+from ops.runtime.cache import cached
 from opserve.dtypes import FLOATS, HALVES, MAX_RANK, NAMES, Array, DType, widened
 
 # Work is counted in flops of a matrix product, the fastest thing a kernel does. These are the prices of the rest.
@@ -94,8 +95,8 @@ class Call:
             return self
         call = copy.copy(self)
         call.method = method
-        for cached in ("scratch", "array_kernel"):
-            vars(call).pop(cached, None)
+        for name in ("scratch", "array_kernel"):
+            vars(call).pop(name, None)
         return call
 
     def symbols(self) -> list[Any]:
@@ -201,23 +202,23 @@ class Call:
         except FAILURES as error:
             raise self.op.explain(error)  # noqa: B904
 
-    @functools.cached_property
+    @cached
     def read(self) -> list[Tensor]:
         """The inputs whose data the kernel reads."""
         ports = input_ports(self.op, len(self.inputs))
         return [x for port, x in zip(ports, self.inputs, strict=True) if x is not None and not port.shape_only]
 
-    @functools.cached_property
+    @cached
     def written(self) -> int:
         """The number of elements in the outputs."""
         return sum(spec.size for spec in self.outputs)
 
-    @functools.cached_property
+    @cached
     def elements(self) -> int:
         """The number read and written."""
         return self.written + sum(tensor.size for tensor in self.read)
 
-    @functools.cached_property
+    @cached
     def flops(self) -> int:
         flops = self.op.flops
         if callable(flops):
@@ -226,13 +227,13 @@ class Call:
             flops = 0 if self.op.moves_data else 1
         return flops * max(tensor.size for tensor in (*self.read, *self.outputs))
 
-    @functools.cached_property
+    @cached
     def work(self) -> int:
         beyond = self._measure(self.op.work) if self.op.work else self.flops
         beyond += self.method.work if self.method else 0
         return beyond + WORK_PER_ELEMENT * self.elements + WORK_PER_CALL * len(self.outputs)
 
-    @functools.cached_property
+    @cached
     def scratch(self) -> int:
         """Bytes that the kernel holds at its peak, beyond its inputs and outputs."""
         if self.formula:
@@ -258,7 +259,7 @@ class Call:
         addends = [k for k, port in ports if port.dtypes & FLOATS and not port.shape_only and k not in self.op.bilinear]
         return with_zero_winning(planned, kernel, self.op.bilinear, addends)
 
-    @functools.cached_property
+    @cached
     def shape(self) -> Shape:
         """The shape that a formula runs over."""
         if self.op.elementwise or self.op.view:
@@ -269,14 +270,14 @@ class Call:
         """Of something for each input, those that the formula takes."""
         return inputs if self.op.is_formula else inputs[:1]
 
-    @functools.cached_property
+    @cached
     def stand_in(self) -> Term | None:
         """The formula that does the work of a kernel in this call, if there is one."""
         if self.op.as_formula is None or (expression := self._apply(self.op.as_formula)) is None:
             return None
         return chained(term_of_stand_in(expression, self._given()[0].dtype, len(self.shape)), self.derivatives)
 
-    @functools.cached_property
+    @cached
     def formula(self) -> Term | None:
         """The op's steps, over inputs numbered by their positions. None if the op is not a formula."""
         if not self.op.is_formula:
@@ -289,14 +290,14 @@ class Call:
         except FAILURES as error:
             raise self.op.explain(error)  # noqa: B904
 
-    @functools.cached_property
+    @cached
     def axes(self) -> tuple[int, ...]:
         """The axes of a formula's rows."""
         if self.op.elementwise or self.formula is None:
             return ()
         return row_axes(self.formula, self.shape, self.outputs[0].shape)
 
-    @functools.cached_property
+    @cached
     def _loop(self) -> Loop:
         assert self.formula
         operands, registers = self.operands(self.inputs), itertools.count()
@@ -318,7 +319,7 @@ class Call:
                 raise self.op.explain(error)  # noqa: B904
         return [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
 
-    @functools.cached_property
+    @cached
     def array_kernel(self) -> Callable[[Sequence[Array | None]], list[Array]]:
         """A whole-array kernel with its attributes bound, whose results are just what `outputs` promises."""
         if self.formula:

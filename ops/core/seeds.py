@@ -3,12 +3,12 @@
 So a cached plan holds no draw, and a step that a derivative computes again draws the same.
 """
 
-import functools
 import secrets
 import struct
 
 import numpy as np
 
+from ops.runtime.cache import cached
 from opserve.dtypes import Array
 
 MAX_SEED = 2**64 - 1
@@ -22,7 +22,7 @@ class Seed:
     def __init__(self, asked: int | None = None) -> None:
         self._asked = asked
 
-    @functools.cached_property
+    @cached
     def number(self) -> int:
         return secrets.choice(PICKED) if self._asked is None else self._asked
 

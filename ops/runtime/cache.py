@@ -1,11 +1,22 @@
-"""A cache bounded by the bytes that its entries hold."""
+"""A cache bounded by the bytes that its entries hold, and a property that is computed once."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 Entry = TypeVar("Entry")
+
+
+class cached(Generic[Entry]):
+    """As `functools.cached_property`, whose one lock for all instances in Python 3.11 lets a job stall the others."""
+
+    def __init__(self, compute: Callable[[Any], Entry]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: object = None) -> Entry:
+        entry = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return entry
 
 
 class BoundedCache(Generic[Entry]):

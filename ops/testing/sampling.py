@@ -25,7 +25,11 @@ LARGE_SHAPE = (1024, 1024)
 
 def function_of(op: Op, sample: Sample) -> Function:
     graph = graph_of_op(op, [x is not None for x in sample.inputs], sample.attrs, sample.output_count)
-    return Function(graph, seed=PICKED[0])  # Every call draws the same, and a node's own seed holds.
+    function = Function(graph, seed=PICKED[0])  # Every call draws the same, and a node's own seed holds.
+    # A check makes each call several times, and equal ones share their plans.
+    if not any(isinstance(value, np.ndarray) for value in sample.attrs.values()):
+        function.graph.identity = (op, *[x is None for x in sample.inputs], repr(sample.attrs), sample.output_count)
+    return function
 
 
 def example_of(op: Op) -> Sample:
