@@ -1,6 +1,6 @@
 """The operator library: arrays in, arrays out, nothing of HTTP. These are the names that a declaration uses."""
 
-from ops.core.attributes import Floats, Ints
+from ops.core.attributes import Floats, Ints, Strings
 from ops.core.batching import Batching, Lane, along, folding
 from ops.core.declare import composite, op, pointwise, rowwise
 from ops.core.errors import OpError, require
@@ -13,6 +13,6 @@ from opserve.dtypes import Array, DType
 
 __all__ = [
     "GO", "STEP", "Array", "Batching", "DType", "Draw", "Expression", "Floats", "Forward", "Gradients", "I", "Ints",
-    "Lane", "Node", "O", "OpError", "Sample", "Shape", "Spec", "Symbol", "Tensor", "Term", "Values", "along",
-    "checkpoint", "composite", "folding", "op", "pointwise", "require", "rowwise",
+    "Lane", "Node", "O", "OpError", "Sample", "Shape", "Spec", "Strings", "Symbol", "Tensor", "Term", "Values",
+    "along", "checkpoint", "composite", "folding", "op", "pointwise", "require", "rowwise",
 ]  # fmt: skip

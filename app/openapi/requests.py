@@ -37,6 +37,7 @@ _ATTRIBUTE_TYPES: dict[str, Schema] = {
     "int": {"type": "integer"},
     "bool": {"type": "boolean"},
     "string": TEXT,
+    "strings": array({"type": "string"}),
     "ints": array({"type": "integer"}),
     "floats": array({"type": "number"}),
     "dtype": ref("DType"),

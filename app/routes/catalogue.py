@@ -41,7 +41,7 @@ class OpInput(OpPort):
 
 class OpAttribute(TypedDict):
     name: str
-    type: Literal["float", "int", "bool", "string", "ints", "floats", "dtype", "tensor"]
+    type: Literal["float", "int", "bool", "string", "ints", "floats", "strings", "dtype", "tensor"]
     doc: str
     required: bool
     default: Any

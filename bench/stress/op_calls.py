@@ -29,6 +29,7 @@ _WHOLE = (
 )
 _ATTRIBUTES: dict[str, st.SearchStrategy[Any]] = {
     "int": _WHOLE,
+    "strings": st.lists(st.sampled_from(["Tanh", "Relu", "", "?"]), max_size=6),
     "ints": st.lists(_WHOLE, max_size=6),
     "float": st.floats(),
     "floats": st.lists(st.floats(), max_size=6),

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ops.control.body import Body, formals_behind, lifted
-from ops.core.attributes import Attribute
+from ops.core.attributes import Unchecked
 from ops.core.batching import Batching, Stack
 from ops.core.call import WORK_PER_CALL
 from ops.core.gradient import GO, Expression, Forward, I, Node, Term
@@ -274,18 +274,13 @@ def work_of_a_round(body: Body) -> int:
     return body.program.work + WORK_PER_CALL + (len(body.inputs) + len(body.results)) * WORK_PER_CALL // 8
 
 
-class _AsGiven(Attribute):
-    def read(self, value: Any) -> Any:
-        return value
-
-
 _SCAN = Op(
     name="Scan",
     family="",
     doc="",
     inputs=(),
     outputs=(),
-    attrs={"scan": _AsGiven("scan", "", "", True, None)},
+    attrs={"scan": Unchecked("scan")},
     kernel=_run,
     elementwise=False,
     moves_data=True,

@@ -14,6 +14,7 @@ from opserve.dtypes import ALL, BY_ONNX_NUMBER, Array, DType, parse_dtype
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
+Strings = tuple[str, ...]
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -65,6 +66,7 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], str]] = {
     "string": (str, lambda value: _instance_of(str, value=value), "text"),
     "ints": (Ints, _list_of(_read_int), "a list of whole numbers that fit int64"),
     "floats": (Floats, _list_of(_read_float), "a list of numbers"),
+    "strings": (Strings, _list_of(lambda value: _instance_of(str, value=value)), "a list of texts"),
     "dtype": (DType, _read_dtype, "the name of a dtype with its width, such as 'float32', or ONNX's number for it"),
     "tensor": (Array, _read_tensor, "a tensor"),
 }
@@ -91,7 +93,7 @@ class Attribute:
         if kind is None:
             raise TypeError(
                 f"Annotate the attribute {parameter.name} as float, int, bool, str, a Literal, Ints, Floats, "
-                "DType or Array."
+                "Strings, DType or Array."
             )
         required = parameter.default is parameter.empty
         return cls(parameter.name, kind, doc, required, None if required else parameter.default, choices)
@@ -110,3 +112,13 @@ class Attribute:
         except (TypeError, ValueError, KeyError, OverflowError):
             raise ValueError(accepted + (f", not {quoted(value)}" if isinstance(value, str) else "")) from None
         return typed
+
+
+class Unchecked(Attribute):
+    """Of an op that no request can name. Its value is any object, told from others by its `repr`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "", "", True, None)
+
+    def read(self, value: Any) -> Any:
+        return value

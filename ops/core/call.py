@@ -156,7 +156,7 @@ class Call:
     def _shapes(self) -> list[Shape]:
         op, count = self.op, self.output_count
         variadic = op.outputs[-1].variadic
-        fewest = sum(not port.optional for port in op.outputs)
+        fewest = op.fewest_outputs
         most = MAX_OUTPUTS if variadic else len(op.outputs)
         if count is not None and not fewest <= count <= most:
             accepted = f"{fewest} to {most} outputs" if fewest < most else f"{most} output{'s' * (most > 1)}"

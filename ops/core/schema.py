@@ -1,5 +1,6 @@
 """What an op takes and gives: everything that its one declaration says."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -114,6 +115,11 @@ class Op:
     def onnx(self) -> bool:
         """Whether it is the op of the same name in ONNX's own domain."""
         return self.serves == self.name
+
+    @functools.cached_property
+    def fewest_outputs(self) -> int:
+        """A call gives at least one, even where ONNX lets a node leave out all."""
+        return max(sum(not port.optional for port in self.outputs), 1)
 
     @property
     def is_gradient(self) -> bool:

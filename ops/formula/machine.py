@@ -20,6 +20,8 @@ class Code(NamedTuple):
     run: Callable[..., None]
     run_briefly: Callable[..., None]
     """Keeps the interpreter's lock, which another thread might not give back for milliseconds."""
+    run_bare: Callable[..., None]
+    """As `run_briefly`, but converts nothing: the arrays must come as a `ctypes.py_object`."""
     engine: Any
     """Owns the memory of the code."""
     size: int
@@ -67,4 +69,4 @@ def compiled(results: Sequence[Term], pattern: Pattern) -> Code | None:
     engine.finalize_object()
     address = engine.get_function_address("loop")
     run, run_briefly = (kind(None, *_ARGUMENTS)(address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
-    return Code(run, run_briefly, engine, len(image))
+    return Code(run, run_briefly, ctypes.PYFUNCTYPE(None)(address), engine, len(image))

@@ -250,7 +250,7 @@ class Trace:
             detail = f"{op.name} takes tensors, but it is given a sequence or an empty optional value."
             raise origin.blame(OpError("unsupported_dtype", detail))
         if output_count is None and not op.outputs[-1].variadic:
-            output_count = sum(not port.optional for port in op.outputs)
+            output_count = op.fewest_outputs
         specs, values = self.specs, [*inputs, *[None] * (len(op.inputs) - len(inputs))]
         arguments: list[Tensor | None] = []
         key: list[Hashable] = [op, output_count, repr(attrs) if attrs else ""]

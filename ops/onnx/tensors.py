@@ -70,4 +70,6 @@ def attribute_of(attribute: onnx.AttributeProto, model_file: Path) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
         return array_of(value, model_file)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [text.decode() for text in value]
     return value.decode() if isinstance(value, bytes) else value

@@ -151,6 +151,6 @@ def _emitted(op: Op, forward: Sample, draw: Draw) -> Sample | None:
         if step.call.op is op:
             arrays = [None if value is None else np.array(trace.value(value), order="C") for value in step.inputs]
             attrs = {name: value for name, value in step.call.attrs.items() if value is not op.attrs[name].default}
-            several = len(step.outputs) > sum(not port.optional for port in op.outputs)
+            several = len(step.outputs) > op.fewest_outputs
             return Sample(*arrays, output_count=len(step.outputs) if several else None, **attrs)
     return None

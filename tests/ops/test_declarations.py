@@ -46,6 +46,8 @@ def test_schema_covers_onnx(op):
             default = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
             if attribute.kind == "dtype":
                 assert attribute.default == BY_ONNX_NUMBER[default]
+            elif attribute.kind == "strings":
+                assert attribute.default == tuple(text.decode() for text in default)
             else:
                 assert attribute.default == (default.decode() if isinstance(default, bytes) else pytest.approx(default))
 

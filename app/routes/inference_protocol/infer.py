@@ -189,7 +189,7 @@ def _take_fields(served: Served, parameters: dict[str, Any], max_items: int) -> 
 def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max_items: int) -> dict[str, Any]:
     attrs = {name: value for name, value in parameters.items() if name not in _RESERVED or name in op.attrs}
     for name, value in attrs.items():
-        if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "tensor"):
+        if type(value) is str and name in op.attrs and op.attrs[name].kind in ("ints", "floats", "strings", "tensor"):
             detail = f'{op.name} needs {name} as JSON text, such as "[1, 2]".'
             attrs[name] = _from_json_text(name, value, max_items, detail)
     count = None if "num_outputs" in op.attrs else attrs.pop("num_outputs", None)

@@ -28,10 +28,10 @@ def refusal(proto, tmp_path):
 def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
     branch = helper.make_graph([node("Unique", "x", "u")], "branch", [], [value("u")])
     function = helper.make_function(
-        "local", "F", ["a"], ["b"], [node("GRU", "a a a", "b")], [helper.make_opsetid("", 20)]
+        "local", "F", ["a"], ["b"], [node("Unheard", "a a a", "b")], [helper.make_opsetid("", 20)]
     )
     nodes = [
-        node("LSTM", "x x x", "a"),
+        node("Absent", "x x x", "a"),
         node("Relu", "a", "b"),
         node("Relu", "b", "c", domain="com.example"),
         node("If", "c", "d", then_branch=branch, else_branch=branch),
@@ -41,7 +41,7 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
         node("Constant", "", "text", value=onnx.numpy_helper.from_array(np.array(["text"], object))),
     ]
     message = refusal(model(nodes, ["x"], ["y"], {"w": np.complex64(1)}, functions=[function]), tmp_path)
-    assert "lacks: GRU, LSTM, Sqr, Unique, com.example.Relu." in message
+    assert "lacks: Absent, Sqr, Unheard, Unique, com.example.Relu." in message
 
 
 @pytest.mark.parametrize(
