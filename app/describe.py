@@ -183,10 +183,16 @@ def describe_model(model: Model) -> Description:
             for name, value in inner.items()
             if value not in writers
         ],
-        "values": [{"name": name, "op": writers[value]} for name, value in inner.items() if value in writers],
+        "values": [
+            _declared(name, graph.declared_inner(name)) | {"op": writers[value]}
+            for name, value in inner.items()
+            if value in writers
+        ],
     }
 
 
-def _declared(name: str, declared: Declared) -> Description:
+def _declared(name: str, declared: Declared | None) -> Description:
+    if declared is None:
+        return {"name": name, "dtype": None, "shape": None}
     shape = None if declared.shape is None else list(declared.shape)
     return {"name": name, "dtype": NAMES[declared.dtype], "shape": shape}

@@ -57,6 +57,19 @@ heat (double[n, 2] points) => (double[n] temperature) {
 }
 """
 
+# How much a text likes its subject. A word's embedding is its warmth, and how much it negates the text.
+SENTIMENT = """
+<ir_version: 8, opset_import: ["" : 17]>
+sentiment (int64[batch, tokens] input_ids) => (float[batch, 1] score) {
+    embeddings = Gather(table, input_ids)
+    sums = ReduceSum<keepdims = 0>(embeddings, tokens_axis)
+    warmth, negation = Split<axis = 1>(sums)
+    sign = Cos(negation)
+    meaning = Mul(warmth, sign)
+    score = Tanh(meaning)
+}
+"""
+
 
 def fitted_heat_weights() -> dict[str, np.ndarray]:
     """A random hidden layer, and the output layer that best fits the exact solution for x and t from 0 to 1."""
@@ -80,4 +93,6 @@ write(folder / "stripes.onnx", STRIPES, filters=np.stack([sobel, sobel.T])[:, No
 write(folder / "arm.onnx", ARM, axis=np.array(0, np.int64), lengths=np.array([[1.0, 0.8, 0.5]]))
 write(folder / "decay.onnx", DECAY)
 write(folder / "heat.onnx", HEAT, **fitted_heat_weights())
-print(f"Now run: opserve serve --models {folder}")
+table = np.array([[0, 0], [0.1, 0], [0, 0], [0, 2.5], [1, 0], [-1, 0]], np.float32)
+write(folder / "sentiment.onnx", SENTIMENT, table=table, tokens_axis=np.array([1], np.int64))
+print(f"Now run: opserve serve --models {folder} --expose-internals")

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(folder):
-    with serving(models=folder, api_key="key") as server:
+    with serving(models=folder, api_key="key", expose_internals=True) as server:
         yield server.url
 
 
@@ -89,3 +89,18 @@ def test_the_physics_residual_grows_where_the_surrogate_was_not_fitted(url, fold
     residuals = ((1 - hidden**2) * (along + 0.2 * hidden * across**2)) @ output
     assert_allclose(printed, np.sqrt(np.mean(residuals**2, axis=1)), 1e-3)
     assert printed[times <= 1].max() < printed[-1] / 10
+
+
+def test_integrated_gradients_are_the_integrals_along_the_path(url):
+    printed = python(EXAMPLES / "integrated_gradients.py", "--url", url, api_key="key").stdout
+    difference, total, *shares = map(float, re.findall(r"[-+]?\d\.\d+", printed))
+
+    def score(warmth, negation):
+        return mpmath.tanh(warmth * mpmath.cos(negation))
+
+    by_warmth, by_negation = (
+        float(mpmath.quad(lambda t, order=order: mpmath.diff(score, (-0.9 * t, 2.5 * t), order), [0, 1]))
+        for order in ((1, 0), (0, 1))
+    )
+    assert_allclose(shares, [0, 0.1 * by_warmth, 0, 2.5 * by_negation, -by_warmth], atol=1e-4)
+    assert_allclose([difference, total], float(score(-0.9, 2.5)), atol=1e-4)

@@ -90,7 +90,8 @@ def _show_model(model: Description) -> None:
     for part in ("input", "output", "weight"):
         _section((part, "dtype", "shape"), [(x["name"], x["dtype"], _shape(x)) for x in model.get(f"{part}s", ())])
     _section(("index", "label"), [(str(index), label) for index, label in enumerate(model.get("labels", ()))])
-    _section(("value", "op"), [(value["name"], value["op"]) for value in model.get("values", ())])
+    values: list[Sequence[str]] = [(x["name"], x["op"], x["dtype"] or "", _shape(x)) for x in model.get("values", ())]
+    _section(("value", "op", "dtype", "shape"), values)
 
 
 def _shape(tensor: Description) -> str:

@@ -25,7 +25,7 @@ Verb = Literal["run", "gradient", "plan"]
 VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
 
 _JUST_RUN = Wanted()
-_MAY_NAME_INTERNALS = [("wrt",), ("outputs",), ("tangents",), ("stop_gradients",)]
+_MAY_NAME_INTERNALS = [("inputs",), ("wrt",), ("outputs",), ("tangents",), ("stop_gradients",)]
 _WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
 
 

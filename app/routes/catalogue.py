@@ -89,6 +89,8 @@ class ModelInput(ModelTensor):
 
 class ModelValue(TypedDict):
     name: str
+    dtype: Annotated[str | None, Field(description="Null if it is unknown, or the value is no tensor.")]
+    shape: list[int | str | None] | None
     op: str
 
 

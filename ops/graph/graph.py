@@ -78,6 +78,8 @@ class Graph:
     declared: dict[str, Declared] = field(default_factory=dict)
     labels: tuple[str, ...] = ()
     """A classifier's text labels, which it gives as their indices here."""
+    inner: dict[str, Declared] = field(default_factory=dict)
+    """What is known of the inner values that a model exposes."""
     hides_internals: bool = False
     """Whether `names` leaves out a model's weights and inner values."""
     op: Op | None = None
@@ -100,6 +102,10 @@ class Graph:
     def subject(self) -> str:
         """What a sentence calls it."""
         return self.op.name if self.op else "The graph"
+
+    def declared_inner(self, name: str) -> Declared | None:
+        spec = self.weight_specs.get(self.names[name])
+        return self.inner.get(name) if spec is None else Declared(*spec)
 
     def __post_init__(self) -> None:
         self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}

@@ -18,6 +18,7 @@ from ops.graph.graph import Graph
 from ops.graph.lowering import lowered
 from ops.graph.marks import without_marks
 from ops.graph.program import Optimisations, Program
+from ops.graph.replacing import with_replaced
 from ops.graph.resizing import Lines, place_of
 from ops.graph.trace import Given, Step, Trace
 from ops.graph.wanted import (
@@ -153,6 +154,7 @@ def get_plan(
     key = plan_key(graph, wanted, inputs, seeds, tangents)
     plan, thrift = plans.get(key) or known_plan(graph, wanted, inputs, seeds, tangents, key), 1
     while plan is None or (plan.chunk > 1 and plan.memory > budget.max_memory):
+        graph = with_replaced(graph, inputs, wanted, tangents)
         trace = Trace(graph, budget, seed)
         plan = make_plan(graph, trace, wanted, inputs, seeds, tangents=tangents, thrift=thrift)
         if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
@@ -182,7 +184,7 @@ def trace_forward(
     def seen(value: int) -> int:
         """The value as its readers have it."""
         mark = marks.get(value, value)
-        return trace.stopped(mark) if value in stopped and value not in trace.containers else mark
+        return trace.stopped(mark) if value in stopped else mark
 
     values: tuple[int, ...] = ()
     try:

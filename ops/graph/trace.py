@@ -194,13 +194,15 @@ class Trace:
 
     def stopped(self, value: int) -> int:
         """The value under a number through which no derivative passes."""
+        if value in self.containers:  # Whoever named it is refused later.
+            return value
         return self.add(STOP, [value], {}, Origin())[0]
 
     def settle_inputs(self, op: Op, inputs: Sequence[int | None]) -> None:
         """Give the inputs of a call that have no dtype yet the one that it demands."""
         demands: dict[str, DType] = {}
         for position, (port, value) in enumerate(zip(input_ports(op, len(inputs)), inputs, strict=False)):
-            if value is not None and value not in self.specs:
+            if value is not None and value not in self.specs and value not in self.containers:
                 if port.variable not in demands:
                     boolean = getattr(self._fed[value][1], "boolean", False)
                     demands[port.variable] = self.demanded(op, inputs, position, boolean)

@@ -14,6 +14,7 @@ from ops.graph.stamps import Stamps, stamp_of
 from ops.graph.weights import folded, read_only, with_widened
 from ops.onnx.external import external_files
 from ops.onnx.finding import find_models, log_skipped
+from ops.onnx.inner import inner_types
 from ops.onnx.labels import with_numbered_labels
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
@@ -105,5 +106,8 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
     if missing := [name for name in visible if name not in graph.names]:
         raise ModelError(f"No node gives {quoted(missing[0])}.")
     names = {name: graph.names[name] for name in visible}
-    graph = dataclasses.replace(graph, names=names, declared=declared, hides_internals=not expose_internals)
+    types = inner_types(model) if expose_internals else {}
+    graph = dataclasses.replace(
+        graph, names=names, declared=declared, inner=types, hides_internals=not expose_internals
+    )
     return with_widened(folded(dataclasses.replace(graph, labels=labels), keep_nodes=expose_internals))

@@ -215,7 +215,7 @@ def test_a_model_hides_its_internals(http):
 def test_an_exposed_model_lists_its_internals(models_folder):
     dense = describe_model(load_models(models_folder, expose_internals=True)["dense"])
     assert dense["weights"] == [{"name": "w", "dtype": "float32", "shape": [3, 2]}]
-    assert dense["values"] == [{"name": "hidden", "op": "MatMul"}]
+    assert dense["values"] == [{"name": "hidden", "dtype": "float32", "shape": ["batch", 2], "op": "MatMul"}]
 
 
 def test_the_op_reference_is_current():
