@@ -17,7 +17,7 @@ if sys.argv[1:2] != ["--prepared"]:
 for variable in TUNED_ALLOCATOR:
     del os.environ[variable]
 
-from bench import callers, chain, derivatives, models, results, scaling, sweep, throughput  # noqa: E402
+from bench import callers, chain, derivatives, models, results, scaling, sweep, throughput, weights  # noqa: E402
 from bench.results import Result  # noqa: E402
 
 OUTPUT = Path("build/bench")
@@ -58,6 +58,7 @@ PARTS = {
     "command": callers.command_line,
     "start": _on_each(callers.start),
     "memory": callers.request_memory,
+    "weights": weights.measure,
     "models": _on_each(models.measure),
     "derivatives": derivatives.measure,
     "chain": _in_process,

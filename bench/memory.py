@@ -16,5 +16,10 @@ def peak(pid: int | str = "self") -> int:
     return _status("VmHWM", pid)
 
 
+def proportional(pid: int) -> int:
+    """With each page divided among the processes that share it."""
+    return 1024 * int(re.findall(r"Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0])
+
+
 def reset_peak(pid: int | str = "self") -> None:
     Path(f"/proc/{pid}/clear_refs").write_text("5")

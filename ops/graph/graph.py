@@ -96,7 +96,7 @@ class Graph:
     weight_specs: dict[int, Spec] = field(init=False)
     is_elementwise: bool = field(init=False)
     """Whether any shape will do, as long as all inputs have it or are scalars."""
-    packings: Packings = field(init=False, default_factory=Packings)
+    packings: Packings = field(init=False)
 
     @property
     def subject(self) -> str:
@@ -108,6 +108,7 @@ class Graph:
         return self.inner.get(name) if spec is None else Declared(*spec)
 
     def __post_init__(self) -> None:
+        self.packings = Packings(sum(array.nbytes for array in self.weights.values()))
         self.weight_specs = {value: spec_of(array) for value, array in self.weights.items()}
         bound = self.weights or self.declared
         self.is_elementwise = not bound and all(node.op.elementwise and not node.op.validate for node in self.nodes)

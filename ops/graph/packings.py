@@ -9,6 +9,8 @@ from opserve.dtypes import Array
 MOST_BYTES = 1 << 30
 BYTES_PER_WEIGHT_BYTE = 4
 """A weight may be packed for each direction, and Winograd's form is nearly twice its size."""
+_LARGE_MODEL = 768 << 20
+"""Every worker would hold a copy of its own, so a model past this size has only the forms that are needed."""
 
 
 class _Room:
@@ -26,7 +28,8 @@ def _give_back(size: int) -> None:
 
 
 class Packings:
-    def __init__(self) -> None:
+    def __init__(self, model_bytes: int = 0) -> None:
+        self._is_large = model_bytes > _LARGE_MODEL
         self._kept: dict[Hashable, Any] = {}
 
     def get(self, value: int | None, needed: bool, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
@@ -35,7 +38,7 @@ class Packings:
         Without room it is packed again on every call if it is `needed`, and otherwise the result is None.
         """
         key = (value, pack, args)
-        if (packed := self._kept.get(key)) is None and (needed or 2 * w.nbytes <= _Room.free):
+        if (packed := self._kept.get(key)) is None and (needed or (2 * w.nbytes <= _Room.free and not self._is_large)):
             packed = pack(w, *args)
             if packed.nbytes <= _Room.free and self._kept.setdefault(key, packed) is packed:
                 _Room.free -= packed.nbytes

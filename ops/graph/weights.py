@@ -1,7 +1,8 @@
 """A model's weights: read-only, with what follows from them computed once."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ops.core.schema import Op
 from ops.formula.lowering import inlined
 from ops.formula.term import Term, make
 from ops.formula.tracing import Tracer
-from ops.graph.graph import Graph
+from ops.graph.graph import Graph, GraphNode
 from ops.graph.trace import Step, Trace
 from ops.runtime.budget import Budget
 from opserve.dtypes import FLOAT32, HALVES, Array, DType
@@ -26,26 +27,47 @@ def read_only(array: Array) -> Array:
     return array
 
 
+def _needed(graph: Graph) -> list[GraphNode]:
+    needed: set[int | None] = set(graph.names.values())
+    nodes = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            nodes.append(node)
+            needed.update(node.inputs)
+    return nodes[::-1]
+
+
+def _computed(node: GraphNode, weights: Mapping[int, Array]) -> dict[int, Array]:
+    """The node's outputs that follow from weights alone. One that draws random numbers has none."""
+    if node.op.unfold or not all(x is None or x in weights for x in node.inputs):
+        return {}
+    trace = Trace(Graph({}, [], {}, (), 0), Budget())
+    inputs = [None if x is None else trace.constant(weights[x]) for x in node.inputs]
+    made = trace.add(node.op, inputs, node.attrs, node.origin, len(node.outputs))
+    if trace.key is not None and trace.steps_between([trace.key], made):
+        return {}
+    return dict(zip(node.outputs, map(trace.value, made), strict=True))
+
+
 def folded(graph: Graph, keep_nodes: bool) -> Graph:
     """The graph with every value that follows from weights alone made a weight, less what no name needs.
 
     With `keep_nodes` the nodes that made those values stay. They never run again, but gradients pass through them.
+    The weights are taken out of `graph`, so that each is freed as soon as what replaces it is made.
     """
-    trace = Trace(graph, Budget())
-    constant: set[int | None] = {None, *graph.weights}
-    for op, inputs, outputs, attrs, origin in graph.nodes:
-        if constant.issuperset(inputs) and not op.unfold:
-            made = trace.add(op, inputs, attrs, origin, len(outputs), outputs)
-            if trace.key is None or not trace.steps_between([trace.key], made):
-                constant.update(made)
-    needed: set[int | None] = set(graph.names.values())
-    nodes = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) and (keep_nodes or not constant.issuperset(node.outputs)):
+    weights, nodes, needed = graph.weights, [], _needed(graph)
+    readers = Counter([*graph.names.values(), *(x for node in needed for x in node.inputs)])
+    for node in needed:
+        weights |= _computed(node, weights)
+        if keep_nodes or node.outputs[0] not in weights:
             nodes.append(node)
-            needed.update(node.inputs)
-    weights = {value: read_only(trace.value(value)) for value in needed & constant if value is not None}
-    return dataclasses.replace(graph, nodes=nodes[::-1], weights=weights)
+        else:
+            readers.subtract(node.inputs)
+            for value in {x for x in node.inputs if x is not None and not readers[x]}:
+                del weights[value]
+    readers.update(x for node in nodes for x in node.outputs)
+    kept = {value: read_only(weights.pop(value)) for value in [*weights] if readers[value]}
+    return dataclasses.replace(graph, nodes=nodes, weights=kept)
 
 
 def _widens_whole(op: Op) -> bool:

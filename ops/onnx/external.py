@@ -36,6 +36,7 @@ def read_external(tensor: onnx.TensorProto, dtype: DType, model_file: Path, shap
 def external_files(model: onnx.ModelProto, model_file: Path, stamps: Stamps) -> list[Path]:
     """The other files that the model names. Each goes into `stamps`, even if it is yet to be copied."""
     tensors = {onnx.external_data_helper.ExternalDataInfo(tensor).location: tensor for tensor in _external_in(model)}
+    tensors.pop(model_file.name, None)
     for location in tensors:
         for folder in (model_file.parent, model_file.resolve().parent):
             stamps[folder / location] = stamp_of(folder / location)

@@ -18,6 +18,7 @@ from ops.onnx.inner import inner_types
 from ops.onnx.labels import with_numbered_labels
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
+from ops.onnx.skimming import skimmed_model
 from ops.onnx.tensors import READABLE, array_of, declared_of, dtype_of, narrow_types
 
 
@@ -57,8 +58,9 @@ def read_versions(name: str, files: dict[str, Path], expose_internals: bool, sta
 def _parsed(path: Path, stamps: Stamps) -> tuple[onnx.ModelProto, str]:
     """The model, and its revision."""
     stamps[path] = stamp_of(path)
-    content = path.read_bytes()
-    model, digest = onnx.load_model_from_string(content), hashlib.sha256(content)
+    model = skimmed_model(path)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
     for external in external_files(model, path, stamps):
         with external.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -70,6 +72,8 @@ def read_model(name: str, version: str, path: Path, expose_internals: bool, stam
     try:
         model, revision = _parsed(path, stamps)
         graph = graph_of_model(model, path, expose_internals)
+        if stamp_of(path) != stamps[path]:
+            raise ModelError("It changed while it was read.")
     except DecodeError:
         raise ModelError(f"Cannot load {path}. It is not an ONNX file.") from None
     except (ModelError, OpError, OSError, ValueError, IndexError, MemoryError, onnx.checker.ValidationError) as error:
@@ -97,8 +101,9 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
             dtype_of(tensor.data_type, f"The weight {quoted(tensor.name)}")
     declared = {name: declared_of(name, type_) for name, type_ in (outputs | inputs).items()}
 
-    stored = {name: read_only(array) for name, array in target.weights.items()}
+    stored = {name: read_only(weights.pop(name)) for name in [*weights]}
     graph = build_graph([*inputs], target.nodes, [*outputs], stored)
+    del stored  # Folding frees a weight that only the graph holds.
     for op, _, values, _, origin in graph.nodes:
         if len(values) > len(op.outputs) and not op.outputs[-1].variadic:
             raise ModelError(f"{origin.label} has {len(values)} outputs, and {op.name} gives {len(op.outputs)}.")

@@ -11,6 +11,7 @@ from onnx import AttributeProto, TensorProto, helper
 from ops import OpError
 from ops.graph.graph import Declared
 from ops.graph.model import ModelError
+from ops.inprocess import Function
 from ops.onnx.loading import load_model
 from tests.ops.graph.building import loaded, model, node, normal, save, scaling, value
 
@@ -218,3 +219,30 @@ def test_half_precision_weights_are_widened_once_at_load():
     expected = (x @ w, seed @ w.T, x.T @ seed)
     for actual, wanted in zip((*result.outputs.values(), *result.gradients.values()), expected, strict=True):
         np.testing.assert_allclose(actual, wanted.astype(np.float16), 1e-3, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("form", ["raw", "listed", "constant", "transposed"])
+def test_loading_holds_little_more_than_the_weights(form, tmp_path):
+    weights = {f"w{k}": normal(256, 256, seed=k) for k in range(24)}
+    nodes = [node("Transpose" if form == "transposed" else "Identity", name, f"m{name}") for name in weights]
+    proto = model([*nodes, node("Sum", " ".join(["x", *(f"m{name}" for name in weights)]), "y")], ["x"], ["y"])
+    for name, array in weights.items():
+        tensor = helper.make_tensor(name, TensorProto.FLOAT, array.shape, array, raw=form != "listed")
+        if form == "constant":
+            proto.graph.node.insert(0, node("Constant", "", name, value=tensor))
+        else:
+            proto.graph.initializer.append(tensor)
+    path, total = save(proto, tmp_path / "m.onnx"), sum(weights.values())
+    load_model(path)
+    tracemalloc.start()
+    try:
+        graph, (_, peak) = load_model(path), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.2 * path.stat().st_size
+    result = Function(graph).run([np.zeros((), np.float32)])["y"]
+    np.testing.assert_allclose(result, total.T if form == "transposed" else total, 0, 1e-5)
+    for cut in (100, 70_000, path.stat().st_size - 70_000):
+        (damaged := tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:cut])
+        with pytest.raises(ModelError, match="not an ONNX file"):
+            load_model(damaged)
