@@ -49,6 +49,8 @@ def _pull(term: Term, position: int, upstream: Values) -> Values | None:
         applied: Applied = term.data
         rule = applied.pulls[position]
         return rule and rule(upstream, *args, **dict(applied.keywords))
+    if term.kind not in _PULLS and axes_of(term):
+        raise NoDerivativeError(f"it takes a {term.kind}")
     if term.kind not in _PULLS:
         raise NoDerivativeError(term.data.reason if term.kind == "opaque" else "it works on the bits of a float")
     rule = _PULLS[term.kind][position]

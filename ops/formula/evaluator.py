@@ -1,5 +1,6 @@
 """Exact steps run by NumPy, on one block of each array. This alone knows how to keep NumPy fast."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ def _select(mask: Array, chosen: Array, otherwise: Array) -> Any:
     return (np.bitwise_xor(chosen.view(integers), base) * mask ^ base).view(chosen.dtype)
 
 
-def _sum(block: Block, x: Array) -> Any:
+def _folded(combine: np.ufunc, block: Block, x: Array) -> Any:
     """In the order of the compiled loop. NumPy adds the rows of a matrix one after another."""
     x = np.broadcast_to(x, block.shape)
     if not block.along:
@@ -45,14 +46,18 @@ def _sum(block: Block, x: Array) -> Any:
         # With a lone column, NumPy would add pairwise.
         rows = np.empty((*block.shape[: block.reduced], *kept[:-1], max(kept[-1], 2)), x.dtype)
         rows[...] = x
-        return np.add.reduce(rows, block.axes, keepdims=True, initial=0)[..., : kept[-1]]
+        return combine.reduce(rows, block.axes, keepdims=True, initial=combine.identity)[..., : kept[-1]]
     kept, length = block.shape[: -block.reduced], block.shape[-1]
-    padded = np.zeros((*block.shape[:-1], length + -length % SUM_LANES), x.dtype)
-    padded[..., :length] = x
-    lanes = np.add.reduce(padded.reshape(*kept, -1, SUM_LANES), -2, initial=0)
+    padded = np.empty((*block.shape[:-1], length + -length % SUM_LANES), x.dtype)
+    padded[..., :length], padded[..., length:] = x, combine.identity
+    lanes = combine.reduce(padded.reshape(*kept, -1, SUM_LANES), -2, initial=combine.identity)
     while (half := lanes.shape[-1] // 2) > 0:
-        lanes = lanes[..., :half] + lanes[..., half:]
+        lanes = combine(lanes[..., :half], lanes[..., half:])
     return lanes.reshape(*kept, *[1] * block.reduced)
+
+
+def _scanned(combine: np.ufunc, block: Block, x: Array) -> Any:
+    return combine.accumulate(np.broadcast_to(x, block.shape), block.axes[0], x.dtype)
 
 
 def _max(block: Block, x: Array) -> Any:
@@ -78,7 +83,10 @@ def _function_of(term: Term) -> Callable[..., Any]:
     own: dict[str, Callable[..., Any]] = {
         "where": _select,
         "rarely": _select,
-        "sum": _sum,
+        "sum": functools.partial(_folded, np.add),
+        "prod": functools.partial(_folded, np.multiply),
+        "cumsum": functools.partial(_scanned, np.add),
+        "cumprod": functools.partial(_scanned, np.multiply),
         "max": _max,
         "count": _count,
     }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 import numpy as np
 
 from ops.formula.lowering import Scheduled, scheduled, usual_path
-from ops.formula.term import REDUCTIONS, Term, make, ordered, row_terms
+from ops.formula.term import REDUCTIONS, SCANS, Term, make, ordered, row_terms
 from ops.formula.vectors import Assembly, Lanes, scalar_type
 from ops.formula.walk import SUM_LANES, Pattern
 from opserve.dtypes import BOOL
@@ -142,6 +142,8 @@ class Nest:
                 continue
             if term.kind in REDUCTIONS:
                 self._reduce(self._together(term, steps), scope)
+            elif term.kind in SCANS:
+                scope.values[term] = self._scan(term, scope)
             elif not term.args:
                 scope.values[term] = self._leaf(term, scope)
             elif any(step.term.args for step in careful):
@@ -200,7 +202,7 @@ class Nest:
     def _row(self, lanes: Lanes, pointers: Pointers, _: str | None) -> None:
         """A pass for each stage of reductions, and a last one that writes. No input is read after that."""
         outputs = dict(enumerate(self._results, self._first_output))
-        of_row = {k: term for k, term in outputs.items() if self._pattern.per_row[k]}
+        of_row = {k: term for k, term in outputs.items() if self._pattern.per_row[k] and term in self._per_row}
         of_elements = {k: term for k, term in outputs.items() if k not in of_row}
         steps = self._by_stage(scheduled(self._row_needs(self._results), args=self._row_args))
         passes = dict.fromkeys(
@@ -208,6 +210,7 @@ class Nest:
         )
         self._stashing = self._plan_stash([*passes, tuple(of_elements.values())])
         self._stashed: dict[Term, int] = {}
+        self._stashed_bytes = sum(x.dtype.itemsize for terms in self._stashing.values() for x in terms)
         row = _Scope(lanes, pointers)
         self._run(steps, row)
         if of_elements:
@@ -237,9 +240,12 @@ class Nest:
     def _pass(self, targets: tuple[Term, ...], row: _Scope, finish: Callable[[_Scope], None]) -> None:
         """Compute the targets for each vector of the row."""
         code, known, stores = self._code, dict(self._stashed), self._stashing.pop(targets, [])
-        self._stashed.update(zip(stores, itertools.count(len(known))))
+        width = SUM_LANES if self._pattern.along else self._wide
+        for term in stores:
+            self._stashed[term] = width * sum(x.dtype.itemsize for x in self._stashed)
         cursor = code.variable("ptr", self._stash)
-        slot_bytes = 8 * (SUM_LANES if self._pattern.along else WIDEST)
+        scans = [x for x in ordered([*targets, *stores], self._per_row | known.keys()) if x.kind in SCANS]
+        self._carries = {x: code.variable(row.lanes.of(x.dtype), row.lanes.literal(_identity(x))) for x in scans}
 
         def visit(lanes: Lanes, pointers: Pointers, escape: str | None) -> None:
             scope, record, unmasked = (
@@ -247,16 +253,28 @@ class Nest:
                 code.let(f"load ptr, ptr {cursor}"),
                 lanes._replace(mask=None),
             )
-            for term, slot in known.items():
-                scope.values[term] = unmasked.load(term.dtype, code.offset(record, slot, slot_bytes), 1)
-            self._compute([*targets, *stores], self._per_row | known.keys(), scope, escape)
+            for term, place in known.items():
+                scope.values[term] = unmasked.load(term.dtype, code.offset(record, place), 1)
+            # A scan must see each vector just once.
+            self._compute([*scans, *targets, *stores], self._per_row | known.keys(), scope, None if scans else escape)
             for term in stores:
-                unmasked.store(term.dtype, scope[term], code.offset(record, self._stashed[term], slot_bytes), 1)
-            code.do(f"store ptr {code.offset(record, MOST_STASHED, slot_bytes)}, ptr {cursor}")
+                unmasked.store(term.dtype, scope[term], code.offset(record, self._stashed[term]), 1)
+            code.do(f"store ptr {code.offset(record, width, self._stashed_bytes)}, ptr {cursor}")
             finish(scope)
 
         bounds = [(self._pattern.kept + k, ("0", length)) for k, length in enumerate(self._lengths)]
         self._loops(bounds, row.lanes, row.pointers, visit)
+
+    def _scan(self, term: Term, scope: _Scope) -> str:
+        assert scope.outer
+        code, kind, name = self._code, scope.outer.lanes.of(term.dtype), SCANS[term.kind]
+        carried, value = code.let(f"load {kind}, ptr {self._carries[term]}"), scope[term.args[0]]
+        if self._pattern.along:
+            result, carried = scope.lanes.running(name, term.dtype, carried, value)
+        else:
+            result = carried = scope.lanes.exact(name, term.dtype, carried, value)
+        code.do(f"store {kind} {carried}, ptr {self._carries[term]}")
+        return result
 
     def _reduce(self, terms: Sequence[Term], row: _Scope) -> None:
         code = self._code
@@ -289,12 +307,12 @@ def _halves(width: int) -> Iterator[range]:
 
 def _identity(term: Term) -> np.ndarray:
     lowest = -np.inf if term.dtype.kind == "f" else np.iinfo(term.dtype).min
-    return np.array(0 if term.kind == "sum" else lowest, term.dtype)
+    return np.array({"sum": 0, "cumsum": -0.0, "prod": 1, "cumprod": 1, "max": lowest}[term.kind], term.dtype)
 
 
 def _combined(lanes: Lanes, term: Term, total: str, value: str) -> str:
     dtype = term.dtype
-    if term.kind == "sum":
-        return lanes.exact("add", dtype, total, value)
+    if term.kind != "max":
+        return lanes.exact("add" if term.kind == "sum" else "multiply", dtype, total, value)
     larger = lanes.select(dtype, lanes.exact("greater", dtype, value, total), value, total)
     return lanes.select(dtype, lanes.exact("not_equal", dtype, value, value), value, larger)

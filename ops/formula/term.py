@@ -18,8 +18,9 @@ EXACT = {
     **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor", "invert"], "iub"),
     **dict.fromkeys(["left_shift", "right_shift"], "iu"),
 }
-REDUCTIONS = ("sum", "max")
-ALONG_AXES = (*REDUCTIONS, "count")
+REDUCTIONS = ("sum", "prod", "max")
+SCANS = {"cumsum": "add", "cumprod": "multiply"}
+ALONG_AXES = (*REDUCTIONS, *SCANS, "count")
 
 
 class Term:
@@ -29,7 +30,8 @@ class Term:
     constant: the number whose bytes are `data`.
     where, cast, view: as in NumPy.
     rarely: a `where` whose first choice is computed only if some element takes it.
-    sum, max: along the axes in `data`, which are kept. `count` is the number of elements in such a row.
+    sum, prod, max: along the axes in `data`, which are kept. `count` is the number of elements in such a row.
+    cumsum, cumprod: along the one axis in `data`, an element after another.
     library: the ufunc in `data`, by NumPy's own loop.
     opaque: the function in `data`, which could not be traced.
     apply, times, over: a function with its own slope, and the chain rule's product and quotient. None reaches a loop.
@@ -167,7 +169,7 @@ def row_terms(order: Iterable[Term], row_inputs: Container[int]) -> set[Term]:
             body = term.data.body
             is_row = body in row_terms(ordered([body]), [k for k, x in enumerate(term.args) if x in found])
         else:
-            is_row = term.kind in REDUCTIONS or found.issuperset(term.args)
+            is_row = term.kind in REDUCTIONS or (term.kind not in SCANS and found.issuperset(term.args))
         if is_row:
             found.add(term)
     return found

@@ -154,7 +154,7 @@ def zero_wins_quotient(a: Values, b: Values) -> Values:
 def _reduction(kind: str, x: Tracer, axis: int | Sequence[int], dtype: Any = None, *, keepdims: bool = False) -> Tracer:
     term = term_of(x, None if dtype is None else np.dtype(dtype))
     # NumPy sums narrow integers in a wider dtype.
-    widens = kind == "sum" and term.dtype.kind != "f" and term.dtype.itemsize < 8
+    widens = kind != "max" and term.dtype.kind != "f" and term.dtype.itemsize < 8
     if not keepdims or term.dtype in HALVES or term.dtype == BOOL or widens:
         raise UntraceableError(f"it takes a {kind} without keepdims, or of {term.dtype.name}")
     axes = tuple(np.atleast_1d(axis).tolist())
@@ -162,6 +162,7 @@ def _reduction(kind: str, x: Tracer, axis: int | Sequence[int], dtype: Any = Non
 
 
 TRACED[np.sum] = functools.partial(_reduction, "sum")
+TRACED[np.prod] = functools.partial(_reduction, "prod")
 TRACED[np.max] = functools.partial(_reduction, "max")
 
 
@@ -169,6 +170,11 @@ TRACED[np.max] = functools.partial(_reduction, "max")
 def _mean(x: Tracer, axis: int | Sequence[int], dtype: Any = None, *, keepdims: bool = False) -> Values:
     total = _reduction("sum", x, axis, dtype, keepdims=keepdims)
     return total / row_length(axis).astype(total.dtype)
+
+
+def running(combine: np.ufunc, x: Tracer, axis: int) -> Values:
+    """`np.add.accumulate` or `np.multiply.accumulate` along a row of one axis."""
+    return Tracer(make({"add": "cumsum", "multiply": "cumprod"}[combine.__name__], x.dtype, (x.term,), (axis,)))
 
 
 def row_length(axis: int | Sequence[int]) -> Values:

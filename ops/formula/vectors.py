@@ -125,6 +125,9 @@ class Lanes(NamedTuple):
             f"shufflevector {kind} {vector}, {kind} zeroinitializer, <{len(indices)} x i32> <{chosen}>"
         )
 
+    def _flipped(self, dtype: DType, vector: str) -> str:
+        return self.shuffled(self.of(dtype), vector, range(self.width)[::-1])
+
     def widened(self, scalar: str, single: str) -> str:
         """A vector of one lane, in every lane."""
         return self.code.let(
@@ -172,6 +175,8 @@ class Lanes(NamedTuple):
             return self.widened(scalar, self.code.let(f"load <1 x {scalar}>, ptr {pointer}, align 1"))
         if step == 1 and self.mask is None:
             return self.code.let(f"load {kind}, ptr {pointer}, align 1")
+        if step == -1 and self.mask is None:
+            return self._flipped(dtype, self.load(dtype, self.code.offset(pointer, 1 - self.width, dtype.itemsize), 1))
         if step == 2 and dtype.itemsize >= 4:
             double = self._doubled()
             return self.shuffled(double.of(dtype), double.load(dtype, pointer, 1), range(0, double.width, 2))
@@ -191,6 +196,9 @@ class Lanes(NamedTuple):
         if step == 2 and dtype.itemsize >= 4:
             double = self._doubled()
             return double.store(dtype, self.shuffled(self.of(dtype), value, self._spaced_out()), pointer, 1)
+        if step == -1 and self.mask is None:
+            lowest = self.code.offset(pointer, 1 - self.width, dtype.itemsize)
+            return self.store(dtype, self._flipped(dtype, value), lowest, 1)
         mangled = self._mangled(scalar_type(dtype))
         name = f"masked.store.{mangled}.p0" if step == 1 else f"masked.scatter.{mangled}.v{self.width}p0"
         self.code.call("void", name, (self.of(dtype), value), *self._access(pointer, step, stride))
@@ -198,6 +206,15 @@ class Lanes(NamedTuple):
 
     def select(self, dtype: DType, mask: str, chosen: str, otherwise: str) -> str:
         return self.code.let(f"select {self.of(BOOL)} {mask}, {self.of(dtype)} {chosen}, {self.of(dtype)} {otherwise}")
+
+    def running(self, name: str, dtype: DType, carried: str, vector: str) -> tuple[str, str]:
+        """The ufunc `name` carried through the lanes in turn from a vector of one lane: all results, and the last."""
+        result, kind = "poison", self.of(dtype)
+        for lane in range(self.width):
+            carried = Lanes(self.code, 1).exact(name, dtype, carried, self.shuffled(kind, vector, [lane]))
+            scalar = self.code.let(f"extractelement <1 x {scalar_type(dtype)}> {carried}, i32 0")
+            result = self.code.let(f"insertelement {kind} {result}, {scalar_type(dtype)} {scalar}, i32 {lane}")
+        return result, carried
 
     def any(self, mask: str) -> str:
         if self.mask:

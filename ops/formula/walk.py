@@ -25,7 +25,7 @@ class Pattern(NamedTuple):
     along: bool
     """Whether vectors lie along the last reduced axis, and not the last kept one."""
     steps: tuple[int | None, ...]
-    """For each array, the elements from one lane to the next: 0, 1, 2, or None for any other stride."""
+    """For each array, the elements from one lane to the next: −1, 0, 1, 2, or None for any other stride."""
     per_row: tuple[bool, ...]
     """For each array, whether it has one value for a whole row."""
     stashes: bool = False
@@ -66,7 +66,7 @@ def walk_of(arrays: Sequence[Array], outputs: int, shape: Shape, order: Sequence
     if axes and not reduced:
         reduced.append((1, [0] * len(arrays)))
     lane = (reduced if along else kept)[-1][1]
-    steps = [{0: 0, x.itemsize: 1, 2 * x.itemsize: 2}.get(stride) for x, stride in zip(arrays, lane, strict=True)]
+    steps = [{k * x.itemsize: k for k in (-1, 0, 1, 2)}.get(stride) for x, stride in zip(arrays, lane, strict=True)]
     walk = Walk(
         Pattern(len(kept), len(reduced), along, tuple(steps), per_row),
         tuple([size for size, _ in kept]),

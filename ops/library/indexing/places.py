@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops import Array, Shape, Spec, checkpoint, require
+from ops import Array, Shape, Spec, Values, checkpoint, require
 from ops.core.spec import checked_axis
+from ops.formula import fused
 from ops.library.shape.arguments import with_size
 
 # Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
@@ -105,6 +106,14 @@ def _is_one_for_each_row(indices: Array) -> bool:
     return not any(indices.strides[1:]) or bool((indices[0] == first[0]).all() and (indices == first).all())
 
 
+@fused
+def _flat_positions(indices: Values, offsets: Values, size: Values, stride: Values) -> tuple[Values, Values]:
+    """For a slab, and along its last axis the largest index from the front, where a negative one counts as huge."""
+    indices = indices.astype(np.int64)
+    indices = np.where(indices < 0, indices + size, indices)
+    return indices * stride + offsets, np.max(indices.view(np.uint64), -1, keepdims=True)
+
+
 def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[slice, Places]]:
     """The places within slabs of the first axis, which are cut alike from the data and the indices to fit the cache."""
     if not indices.size:
@@ -118,14 +127,12 @@ def element_places(shape: Shape, indices: Array, axis: int) -> Iterator[tuple[sl
     offsets = np.zeros((), np.int64)
     for k, size in enumerate((step, *indices.shape[1:])):
         offsets = offsets[..., None] + np.arange(1 if k == axis else size) * math.prod(shape[k + 1 :])
-    if 1 < step <= len(indices) // 4:
-        # NumPy adds a broadcast operand more slowly, so one that serves several slabs is written out.
-        offsets = np.broadcast_to(offsets, (step, *indices.shape[1:])).copy()
+    limits = np.array(shape[axis]), np.array(stride)
     for start in range(0, len(indices), step):
         checkpoint()
         rows = slice(start, min(start + step, len(indices))) if axis else slice(None)
-        positions = checked_indices(indices[rows], shape[axis])
-        positions = (positions if stride == 1 else positions * stride) + offsets[: len(positions)]
+        positions, largest = _flat_positions(slab := indices[rows], offsets[: len(slab)], *limits)
+        _require_in_range(largest.max() < shape[axis], shape[axis])
         size = (len(positions) if axis else shape[0]) * math.prod(shape[1:])
         yield rows, Places((1, size, 1), positions.ravel())
 

@@ -199,7 +199,8 @@ def _slopes(scores: Values, classes: Values, label: Values, dy: Values) -> Value
     powers = np.exp(below(scores, np.max(scores, _CLASSES, keepdims=True)))
     # At the label the slope is p − 1, which cancels. Minus the sum of the other probabilities does not.
     others = total(np.where(classes == label, 0, powers), _CLASSES)
-    return times(np.where(classes == label, -others, powers) * (1 / total(powers, _CLASSES)), dy)
+    own = np.sum(np.where(classes == label, powers, 0), _CLASSES, keepdims=True)
+    return times(np.where(classes == label, -others, powers) * (1 / (own + others)), dy)
 
 
 def _cross_entropy_gradient(forward: Forward) -> Gradients:

@@ -6,6 +6,7 @@ from ops import Values
 from ops.formula import formula, rarely, times
 from ops.library.reduction.norms import total
 from ops.runtime.summation import Axes
+from opserve.dtypes import FLOAT64
 
 # Past this probability, a difference from 1 has lost digits that the other probabilities still hold.
 _DOMINANT = 0.75
@@ -20,9 +21,11 @@ def log_partition(x: Values, axes: Axes) -> tuple[Values, Values]:
     """The largest element of each row, and log Σ exp of the row less that."""
     peak = np.max(x, axes, keepdims=True)
     shifted = below(x, peak)
-    # The peak's own term would swamp the others.
-    peaks, others = total((shifted == 0).astype(x.dtype), axes), total(np.where(shifted == 0, 0, np.exp(shifted)), axes)
-    return peak, np.log1p(peaks - 1 + others)
+    powers = np.exp(shifted)
+    quick = np.sum(powers, axes, FLOAT64, keepdims=True) - 1
+    # Where the peak's own term swamps the others, they are added without it.
+    careful = total((shifted == 0).astype(FLOAT64), axes) - 1 + total(np.where(shifted == 0, 0, powers), axes)
+    return peak, np.log1p(rarely(quick < (0.5 if x.dtype == FLOAT64 else 2**-20), careful, quick).astype(x.dtype))
 
 
 @formula(pull=lambda dy, x, axes: through_softmax(softmax(x, axes=axes), dy, axes=axes))
@@ -72,6 +75,6 @@ def through_softmax(y: Values, dy: Values, *, axes: Axes) -> Values:
 def through_log_softmax(y: Values, dy: Values, *, axes: Axes) -> Values:
     """dy − exp y · Σ dy. A dominant element's own term is taken out of the sum, since it would cancel."""
     dominant, weights = y > float(np.log(_DOMINANT)), np.exp(y)
-    own, others = total(np.where(dominant, dy, 0), axes), total(np.where(dominant, 0, dy), axes)
+    own, others = np.sum(np.where(dominant, dy, 0), axes, keepdims=True), total(np.where(dominant, 0, dy), axes)
     careful = 0 - times(np.expm1(y), dy) - times(weights, own - dy + others)
     return rarely(dominant, careful, dy - times(weights, own + others))

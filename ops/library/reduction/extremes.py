@@ -36,6 +36,10 @@ def _shared_among_ties(x: Values, y: Values, dy: Values, axes: Axes) -> Values:
     return np.where(chosen, dy / total(chosen.astype(x.dtype), axes), 0)
 
 
+def _smallest(x: Values, axes: Axes) -> Values:
+    return 0 - _largest(-x, axes)
+
+
 def _largest(x: Values, axes: Axes) -> Values:
     return np.max(x, axes, keepdims=True)
 
@@ -55,7 +59,7 @@ def reduce_max_gradient(x: Values, y: Values, dy: Values, *, axes: Ints) -> Valu
     return _shared_among_ties(x, y, dy, axes)
 
 
-@reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True)
+@reduction("ReduceMin", reads="XY", types=ALL, work=1024, scratch=0, breaks_ties=True, rows=_smallest)
 def reduce_min(x: Array, axes: Axes) -> Array:
     """The smallest element along axes.
 

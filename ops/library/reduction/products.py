@@ -1,19 +1,24 @@
-"""ReduceProd. It multiplies in pairs, which vectorises and gives a gradient that needs no division."""
+"""ReduceProd. Where one loop will not do, it multiplies in pairs, which gives a gradient that needs no division."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from ops import Array, Node, Symbol, Term
+from ops import Array, Node, Symbol, Term, Values
 from ops.core.gradient import reshaped
+from ops.formula import fused, row_length, times
+from ops.formula.composed import bits
 from ops.library.reduction.signature import reduction, reduction_gradient
 from ops.library.zero_wins import chain_product
 from ops.runtime.layout import kept_shape
 from ops.runtime.summation import Axes, term_count
+from opserve.dtypes import FLOAT32, FLOAT64
 
 Multiply = Callable[..., Array]
 
 _SHORT = 128
+_LARGE = 4096
+_LONGEST_IN_RANGE = 4096
 # A float with an exponent that cannot run out.
 _UNBOUNDED = np.dtype([("fraction", np.float64), ("exponent", np.int64)])
 
@@ -78,11 +83,36 @@ def _factors_first(x: Array, axes: Axes) -> Array:
     return moved.reshape(term_count(x.shape, axes), *moved.shape[len(axes) :])
 
 
+def _wide_product(x: Values, axes: Axes) -> Values:
+    """The product of float32 factors in float64, or NaN if some of them together might leave its range."""
+    # The bits of a float, read as a number, are within a tenth of its logarithm.
+    doublings = np.sum(abs(bits(abs(x)) - 0x3F800000).astype(FLOAT32), axes, keepdims=True) * 2**-23
+    return np.where(doublings + row_length(axes) / 10 < 850, np.prod(x, axes, FLOAT64, keepdims=True), np.nan)
+
+
+@fused
+def _quick_product(x: Values, *, axes: Axes) -> Values:
+    return _wide_product(x, axes).astype(FLOAT32)
+
+
+@fused
+def _quick_gradient(x: Values, dy: Values, *, axes: Axes) -> tuple[Values, Values]:
+    """The gradient by division, and the product, which must be finite and not 0 for that to hold."""
+    product = _wide_product(x, axes)
+    return times(product / x, dy).astype(FLOAT32), product
+
+
+def _may_be_quick(x: Array, axes: Axes) -> bool:
+    return x.dtype == FLOAT32 and x.size >= _LARGE and 1 < term_count(x.shape, axes) <= _LONGEST_IN_RANGE
+
+
 @reduction("ReduceProd", reads="X", work=2048, scratch=12, domain=(0.5, 1.6))
 def reduce_prod(x: Array, axes: Axes) -> Array:
     """The product along axes, which overflows or underflows only where the result does."""
     if not x.size:
         return np.ones(kept_shape(x.shape, axes), x.dtype)
+    if _may_be_quick(x, axes) and not np.isnan(product := _quick_product(x, axes=axes)).any():
+        return product
     return _in_range(_product, _factors_first(x, tuple(sorted(axes))))
 
 
@@ -106,6 +136,10 @@ def _change_of_the_others(x: Symbol, _: Term, direction: Term, axes: Axes) -> Te
 @reduction_gradient("ReduceProd", reads="X", curvature=_change_of_the_others, work=4096, scratch=18)
 def reduce_prod_gradient(x: Array, dy: Array, axes: Axes) -> Array:
     """dY times the product of the other elements along the reduced axes, which is right even if some are 0."""
+    if _may_be_quick(x, axes):
+        dx, product = _quick_gradient(x, dy, axes=axes)
+        if product.all() and np.isfinite(product).all():
+            return np.asarray(dx)
     axes = tuple(sorted(axes))
     factors, seed = _factors_first(x, axes), _factors_first(dy, axes)
     dx = _in_range(_times_the_others, factors, seed)

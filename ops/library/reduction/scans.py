@@ -1,26 +1,22 @@
 """Running sums and products."""
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ops import Array, Draw, DType, Sample, Shape, Spec, checkpoint, op, require
+from ops import Array, Draw, Sample, Shape, Spec, Values, op, require
 from ops.core.batching import Site, Stack, along
 from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term
 from ops.core.spec import checked_axis, require_shape
+from ops.formula import fused
+from ops.formula.composed import is_normal
+from ops.formula.tracing import running
 from ops.library.reduction.signature import SUMMABLE
 from ops.library.reduction.widening import within_range
 from ops.library.zero_wins import Multiply, with_chain_products
-from ops.runtime.layout import memory_order
 from opserve.dtypes import FLOAT32, FLOAT64
-
-_LARGE = 16_384
-_GROUP = 8
-_PIECE = 131_072
 
 
 def _shape(x: Spec, axis: Spec, dy: Spec | None = None) -> Shape:
@@ -43,40 +39,9 @@ def _in_scan_order(x: Array, axis: Array, reverse: bool) -> Array:
     return moved[::-1] if reverse else moved
 
 
-def _accumulate(combine: np.ufunc, terms: Array, out: Array) -> None:
-    carried = FLOAT64 if terms.dtype == FLOAT32 else terms.dtype
-    if terms.size >= _LARGE and len(terms) >= _GROUP:
-        # Within a group, a partial result may leave the range where the running one does not.
-        with contextlib.suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
-            return _accumulate_in_groups(combine, terms, out, carried)
-    out[...] = combine.accumulate(terms, 0, carried)
-    return None
-
-
-def _pieces(x: Array) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut `x` along its outermost axis, unless that is the first, so that temporaries stay cached."""
-    axis = next(axis for axis in memory_order(x.strides) if x.shape[axis] > 1)
-    step = max(1, _PIECE * x.shape[axis] // x.size) if axis else len(x)
-    for start in range(0, x.shape[axis], step):
-        checkpoint()
-        yield (*[slice(None)] * axis, slice(start, start + step))
-
-
-def _accumulate_in_groups(combine: np.ufunc, terms: Array, out: Array, carried: DType) -> None:
-    """NumPy's scan is not vectorised, so it gets only the totals of short groups, which are scanned side by side."""
-    for piece in _pieces(terms):
-        source, target = terms[piece], out[piece]
-        partials = [source[place::_GROUP].astype(carried) for place in range(_GROUP)]
-        for earlier, later in itertools.pairwise(partials):
-            combine(earlier[: len(later)], later, out=later)
-        carries = np.empty_like(partials[0])
-        carries[0] = -0.0 if combine is np.add else 1
-        combine.accumulate(partials[-1][: len(carries) - 1], 0, out=carries[1:])
-        for partial in partials:
-            combine(carries[: len(partial)], partial, out=partial)
-        with np.errstate(all="ignore"):
-            for place, partial in enumerate(partials):
-                target[place::_GROUP] = partial
+@fused
+def _accumulate(terms: Values, *, combine: np.ufunc) -> Values:
+    return running(combine, terms.astype(FLOAT64) if terms.dtype == FLOAT32 else terms, 0).astype(terms.dtype)
 
 
 def _scan(combine: np.ufunc, x: Array, axis: Array, exclusive: bool, reverse: bool) -> Array:
@@ -85,7 +50,7 @@ def _scan(combine: np.ufunc, x: Array, axis: Array, exclusive: bool, reverse: bo
     if exclusive:
         out[0] = combine.identity
         terms, out = terms[:-1], out[1:]
-    _accumulate(combine, terms, out)
+    _accumulate(terms, out=out, combine=combine)
     return y
 
 
@@ -122,7 +87,7 @@ def _declaration(name: str, noun: str, summary: str, **options: Any) -> Callable
         shape=_shape,
         batch=_BATCH,
         work=lambda x, axis: 1024 * x.size,
-        scratch=lambda x, axis: 24 * x.size,
+        scratch=lambda x, axis: 32 * x.size,
         example=Sample([1.0, 2.0, 3.0, 4.0], 0),
         samples=_samples,
         **options,
@@ -236,7 +201,7 @@ def _before_times_after(x: Symbol, axis: Symbol, dy: Symbol, *, exclusive: bool,
     **_RECURRENCE,
 )
 def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = False, reverse: bool = False) -> Array:
-    """The gradient of CumProd. It never divides by x, so it is right where x holds zeros.
+    """The gradient of CumProd. It is right where x holds zeros too.
 
     axis: One number: the axis of the products.
     exclusive: Whether each product stopped short of its own element.
@@ -246,13 +211,30 @@ def cumprod_gradient(x: Array, axis: Array, dy: Array, *, exclusive: bool = Fals
     factors, arriving, out = (_in_scan_order(array, axis, reverse) for array in (x, dy, dx))
     if exclusive:
         factors, arriving, out = factors[:-1], arriving[1:], out[:-1]
-    if len(factors):
+    if len(factors) and not (x.dtype == FLOAT32 and _by_division(factors, arriving, out)):
         out[...] = _in_range(_through_products, factors, arriving)
     return dx
+
+
+@fused
+def _normal_products(factors: Values) -> Values:
+    products = running(np.multiply, factors.astype(FLOAT64), 0).astype(FLOAT32)
+    return np.where(is_normal(products), products, np.nan)
+
+
+@fused
+def _sums_over_factors(factors: Values, products: Values, arriving: Values) -> Values:
+    return (running(np.add, arriving.astype(FLOAT64) * products, 0) / factors).astype(FLOAT32)
+
+
+def _by_division(factors: Array, arriving: Array, out: Array) -> bool:
+    """Fill `out` the quick way, and say whether that held: no product may be 0 or have left the range."""
+    _sums_over_factors(factors[::-1], _normal_products(factors)[::-1], arriving[::-1], out=out[::-1])
+    return not np.isnan(out[0]).any()
 
 
 def _through_products(multiply: Multiply, factors: Array, arriving: Array) -> Array:
     before = np.empty_like(factors)
     before[0] = 1
-    _accumulate(np.multiply, factors[:-1], before[1:])
+    before[1:] = np.multiply.accumulate(factors[:-1], 0, np.promote_types(factors.dtype, FLOAT64))
     return multiply(before, _recurrence(multiply, factors[1:], arriving))

@@ -1,12 +1,14 @@
 """What the generic checks miss in reductions: ties, zeros, infinities, extreme magnitudes and long axes."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ops import OpError
+from ops.formula.compiling import compiling
 from ops.inprocess import gradient, run
 
 INF, NAN = np.inf, np.nan
@@ -93,6 +95,35 @@ def test_long_scans_round_once(name, scan, shape, axis):
     assert_allclose(value(name, x, axis, reverse=True), np.flip(scan(np.flip(x, axis), axis, "f8"), axis), 1e-7)
     whole = (x * 1e6).astype("i4")
     assert_array_equal(value(name, whole, axis), scan(whole, axis, "i4"))
+
+
+@pytest.mark.parametrize("name", ["CumSum", "CumProd"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_compiled_scans_have_the_same_bits(name, axis, reverse):
+    x = np.random.default_rng(0).uniform(0.5, 1.6, (101, 203)).astype("f4")
+    x[0], x[50, 70], x[60, 40] = -0.0, NAN, INF
+    results = []
+    for mode in ("never", "at once"):
+        with compiling(mode):
+            results.append(value(name, x, axis, reverse=reverse))
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.mark.parametrize("mode", ["never", "at once"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("odd", [[1.0], [0.0], [2.0**-120] * 10 + [2.0**120] * 10], ids=["plain", "zero", "far"])
+def test_products_of_many_rows(odd, axis, mode):
+    x = np.random.default_rng(0).uniform(0.5, 1.6, (8, 700)).astype("f4")
+    x[3, : 32 * len(odd) : 32] = odd
+    exact = [math.prod(Fraction(float(factor)) for factor in row if factor) for row in x]
+    products = [float(product) * row.all() for product, row in zip(exact, x, strict=True)]
+    others = np.where(x == 0, 1, x.all(1, keepdims=True) / np.where(x == 0, 1, x.astype(float)))
+    with compiling(mode), np.errstate(over="ignore"):
+        laid_out = x if axis else x.T.copy()
+        assert_allclose(value("ReduceProd", laid_out, [axis], keepdims=False), products, 1e-5)
+        dx = slope("ReduceProd", laid_out, [axis])
+        assert_allclose(dx if axis else dx.T, (others * np.array(exact, float)[:, None]).astype("f4"), 1e-5, 1e-44)
 
 
 def test_running_sum_of_probabilities_never_falls():
