@@ -10,14 +10,13 @@ from onnx import FunctionProto, NodeProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 from onnx.helper import make_node
 
-from ops.onnx.decompositions import decomposition
 
 _HALVES: set[int] = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
 def body_of(call: NodeProto, schema: OpSchema, opset: int, types: Sequence[TypeProto]) -> FunctionProto | None:
     """The function that computes `call`, whose inputs have these types, if there is one."""
-    body = decomposition(schema.name, schema.since_version) or _standard_body(call, schema, opset, types)
+    body = _standard_body(call, schema, opset, types)
     dtypes = [type_.tensor_type.elem_type for type_ in types]
     if body is None:
         return None

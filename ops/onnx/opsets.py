@@ -208,6 +208,24 @@ def _first_attention(node: Rewrite) -> None:
         node.inputs[3] = node.before("Expand", mask, node.before("Add", *lengths) if past else lengths[0])
 
 
+def _dft(node: Rewrite) -> None:
+    node.inputs = [*[*node.inputs, None][:2], node.constant(node.attrs.pop("axis", 1))]
+
+
+def _grid_sample(node: Rewrite) -> None:
+    """The modes were named for two axes."""
+    node.attrs["mode"] = node.attrs.get("mode", "bilinear").removeprefix("bi")
+
+
+def _defaults(**attrs: Any) -> Upgrade:
+    """What an op did before it had these attributes."""
+
+    def upgrade(node: Rewrite) -> None:
+        node.attrs = attrs | node.attrs
+
+    return upgrade
+
+
 _AXES = _became_inputs(["axes"])
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
@@ -215,12 +233,16 @@ UPGRADES: dict[str, dict[int, Upgrade]] = {
     "Attention": {24: _first_attention},
     "BatchNormalization": {9: _spatial_normalization, 14: _batch_normalization},
     "Clip": {11: _clip},
+    "DFT": {20: _dft},
     "Dropout": {10: _dropout_mask, 12: _dropout_ratio},
+    "GridSample": {20: _grid_sample},
     "GroupNormalization": {21: _group_normalization},
+    "HammingWindow": {29: _defaults(alpha=25 / 46, beta=21 / 46)},
     "OneHot": {11: _one_hot},
     "Pad": {11: _became_inputs(["pads"], ["value"])},
     "ReduceSum": {13: _AXES},
     "Resize": {11: _first_resize, 13: _second_resize},
+    "RoiAlign": {16: _defaults(coordinate_transformation_mode="output_half_pixel")},
     "Scatter": {NEWEST_OPSET + 1: _scatter},
     "Slice": {10: _became_inputs(["starts", "ends", "axes"])},
     "Split": {13: _became_inputs(["split"]), 18: _split_evenly},

@@ -224,7 +224,7 @@ def test_center_crop_pad(dtype):
 WINDOWS = {
     ("HannWindow", 17): ("1/2", "1/2", 0),
     ("HammingWindow", 17): ("25/46", "21/46", 0),
-    ("HammingWindow", 29): (float(np.float32(0.54)), float(np.float32(0.46)), 0),
+    ("HammingWindow", 29): ("0.54", "0.46", 0),
     ("BlackmanWindow", 17): ("0.42", "0.5", "0.08"),
 }
 

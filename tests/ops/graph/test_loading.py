@@ -27,7 +27,7 @@ def refusal(proto, tmp_path):
 
 
 def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
-    branch = helper.make_graph([node("Unique", "x", "u")], "branch", [], [value("u")])
+    branch = helper.make_graph([node("Unmet", "x", "u")], "branch", [], [value("u")])
     function = helper.make_function(
         "local", "F", ["a"], ["b"], [node("Unheard", "a a a", "b")], [helper.make_opsetid("", 20)]
     )
@@ -42,7 +42,7 @@ def test_one_message_names_all_the_ops_that_are_lacking(tmp_path):
         node("Constant", "", "text", value=onnx.numpy_helper.from_array(np.array(["text"], object))),
     ]
     message = refusal(model(nodes, ["x"], ["y"], {"w": np.complex64(1)}, functions=[function]), tmp_path)
-    assert "lacks: Absent, Sqr, Unheard, Unique, com.example.Relu." in message
+    assert "lacks: Absent, Sqr, Unheard, Unmet, com.example.Relu." in message
 
 
 @pytest.mark.parametrize(

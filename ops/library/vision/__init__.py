@@ -1,0 +1,1 @@
+"""Images read at places that the data chooses, and the boxes of detectors."""
