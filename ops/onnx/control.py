@@ -1,7 +1,7 @@
 """Nodes of control flow, whose inner graphs become graphs of our own, and nodes of sequences and optional values."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -71,17 +71,6 @@ def _renamed(
 def _collected_spec(value: onnx.ValueInfoProto) -> Spec:
     tensor = value.type.tensor_type
     return Spec(BY_ONNX_NUMBER.get(tensor.elem_type, FLOAT32), tuple(max(x.dim_value, 0) for x in tensor.shape.dim))
-
-
-def passed_types(node: NodeProto) -> Iterator[tuple[str, str]]:
-    """Pairs of names whose tensors have the same dtype: first one that control flow makes, then its source."""
-    if node.op_type in CONTAINER_OPS and node.op_type not in ("SequenceLength", "OptionalHasElement"):
-        yield from zip(node.output, node.input[node.op_type == "SequenceInsert" :], strict=False)
-    for attribute in node.attribute:
-        graph = attribute.g
-        yield from zip([x.name for x in reversed(graph.input)], reversed(node.input), strict=False)
-        outputs = graph.output[node.op_type == "Loop" :]
-        yield from zip(node.output, [x.name for x in outputs], strict=False)
 
 
 class ControlNode:

@@ -117,9 +117,9 @@ def mel_weight_matrix(
     length, rate, edges = dft_length.item(), _count(sample_rate, "sample_rate", 1), [lower.item(), upper.item()]
     fits = edges[0] >= 0 and edges[0] <= edges[1] < rate * (length // 2 + 2) / (length + 1)
     require(fits, "upper_edge_hertz", "needs edges that rise from 0 to half the sample rate.", "invalid_value")
-    lowest, highest = np.log1p(np.divide(edges, 700))
+    lowest, highest = 2595 * np.log10(1 + np.divide(edges, 700))
     mels = np.linspace(lowest, highest, bands.item() + 2, endpoint=False)
-    corners = np.floor((length + 1) * (700 * np.expm1(mels)) / rate)
+    corners = np.floor((length + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate)
     start, peak, end, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(length // 2 + 1)[:, None]
     heights = np.where(bins < peak, (bins - start) / (peak - start), (end - bins) / (end - peak))
     return np.where(bins == peak, 1, np.maximum(heights, 0))

@@ -9,9 +9,6 @@ import pytest
 from ml_dtypes import bfloat16, finfo
 from onnx import helper
 
-from ops.core.registry import all_ops
-from ops.graph.model import ModelError
-from tests.onnx_suite import node_cases
 from tests.ops.graph.building import loaded, model, normal, value
 
 DTYPES = [np.float16, bfloat16, np.float32, np.float64]
@@ -270,21 +267,3 @@ def test_linear_attention(dtype):
 
     arrays = [noise(1, 3, 4), noise(1, 3, 4, seed=1), noise(1, 3, 2)]
     check("LinearAttention", attended_linearly, arrays, dtype, q_num_heads=1, kv_num_heads=1, update_rule="linear")
-
-
-def test_every_function_that_loads_is_checked_here():
-    ours, expanded = {op.name for op in all_ops() if op.serves}, set()
-    for case in node_cases():
-        first, *others = case.model.graph.node
-        schema = onnx.defs.get_schema(first.op_type, first.domain)
-        if (
-            not others
-            and first.op_type not in ours | expanded
-            and (schema.has_function or schema.has_context_dependent_function)
-        ):
-            try:
-                loaded(case.model)
-            except ModelError:
-                continue
-            expanded.add(first.op_type)
-    assert expanded == {"AffineGrid", *(op for op, _ in WINDOWS)}

@@ -16,6 +16,8 @@ from tests.ops.graph.building import by_onnxruntime, loaded, model, normal, valu
 def assert_agrees(name, inputs, attrs, opset, count=1):
     names = ["" if x is None else f"x{k}" for k, x in enumerate(inputs)]
     arrays = {key: x for key, x in zip(names, inputs, strict=True) if key}
+    while not names[-1]:
+        names.pop()
     outputs = [f"y{k}" for k in range(count)]
     nodes = [helper.make_node(name, names, outputs, **attrs)]
     proto = model(nodes, [value(key, x.dtype) for key, x in arrays.items()], outputs, opset=opset)
@@ -34,8 +36,7 @@ def has(rank):
     ("name", "is_supported"),
     [
         ("AffineGrid", lambda sample: sample.inputs[1].min() > 0 and sample.inputs[1][2:].min() > 1),
-        ("Col2Im", lambda sample: len(sample.inputs[1]) > 1),
-        ("DFT", None),
+        ("Col2Im", lambda sample: len(sample.inputs[1]) == 2),
         ("DeformConv", has(4)),
         ("GlobalLpPool", None),
         ("GridSample", lambda sample: has(4)(sample) or (has(5)(sample) and sample.attrs["mode"] != "cubic")),
@@ -75,6 +76,38 @@ def test_samples(name, is_supported):
 )
 def test_older_forms(name, opset, inputs, attrs):
     assert_agrees(name, inputs, attrs, opset)
+
+
+def test_dft_is_its_defining_sum():
+    """onnxruntime crashes on some of these."""
+    draw = Draw(0)
+    for sample in (sample_of(find("DFT"), draw) for _ in range(80)):
+        (x, length, axis), inverse, onesided = sample.inputs, sample.attrs["inverse"], sample.attrs["onesided"]
+        axis = -2 if axis is None else int(axis)
+        signal = np.moveaxis(x, axis, -2) @ [1, 1j][: x.shape[-1]]
+        size, to_real = signal.shape[-1], inverse and onesided
+        n = (2 * size - 2 if to_real else size) if length is None else int(length)
+        read = np.arange(min(size, n // 2 + 1 if to_real else n))
+        written = np.arange(n // 2 + 1 if onesided and not inverse else n)
+        basis = np.exp((2j if inverse else -2j) * np.pi * np.outer(read, written) / n) / (n if inverse else 1)
+        sums = (signal[..., read] * (1 + (to_real & (2 * read % n > 0)))) @ basis
+        expected = np.moveaxis(np.stack([sums.real, sums.imag][: 2 - to_real], -1), -2, axis)
+        np.testing.assert_allclose(run("DFT", *sample.inputs, **sample.attrs)[0], expected, atol=1e-12, strict=True)
+
+
+def test_col2im_is_the_gradient_of_a_convolution_that_copies_each_tap():
+    """In three dimensions with uneven pads, where onnxruntime differs."""
+    draw = Draw(0)
+    for sample in (sample_of(find("Col2Im"), draw) for _ in range(30)):
+        columns, sizes, block = sample.inputs
+        taps = block.prod()
+        image = np.zeros((columns[..., 0].size // taps, 1, *sizes))
+        copying = np.eye(taps).reshape(taps, 1, *block)
+        dy = columns.reshape(run("Conv", image, copying, **sample.attrs)[0].shape)
+        expected = gradient("Conv", image, copying, output_grads={0: dy}, **sample.attrs).gradients["X"]
+        np.testing.assert_allclose(
+            run("Col2Im", *sample.inputs, **sample.attrs)[0].ravel(), expected.ravel(), atol=1e-12
+        )
 
 
 @pytest.mark.parametrize("length", [1, 6, 7, 97])
