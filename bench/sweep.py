@@ -23,6 +23,13 @@ OTHER_CALLS: dict[str, dict[str, Callable[[Draw], Sample]]] = {
         f"to {name}": lambda draw, name=name: Sample(draw.floats(LARGE_SHAPE).astype(np.float32), to=name)
         for name in ("float16", "bfloat16")
     },
+    "Conv": {
+        "depthwise": lambda draw: Sample(
+            *[draw.floats(shape).astype(np.float32) for shape in ((1, 144, 56, 56), (144, 1, 3, 3), (144,))],
+            group=144,
+            pads=[1] * 4,
+        )
+    },
 }
 Pair = tuple[Callable[[], list[Array]], Callable[[], list[torch.Tensor]]]
 

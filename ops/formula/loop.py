@@ -108,7 +108,9 @@ class Loop:
 
     def checked(self, out: Sequence[Array]) -> Sequence[Array]:
         """Compiled code trusts the arrays that it is given."""
-        if [Spec(x.dtype, x.shape) for x in out] != list(self._outputs) or not all(x.flags.writeable for x in out):
+        if [(x.dtype, x.shape) for x in out if x.flags.writeable] != list(self._outputs) or len(out) != len(
+            self._outputs
+        ):
             raise ValueError(f"out must be writeable arrays like {self._outputs}.")
         return out
 

@@ -1,7 +1,9 @@
 """How arrays lie in memory, and how they are cut into pieces that fit the cache."""
 
+import ctypes
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,9 @@ import numpy as np
 
 from ops.core.spec import Shape, Spec
 from opserve.dtypes import Array, DType
+
+_LINE = 64
+_ALIGNED_FROM = 64 << 10
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,16 +37,35 @@ def shared_order(arrays: Sequence[Array], shape: Shape) -> Sequence[int]:
     return range(len(shape)) if chosen.flags.c_contiguous else memory_order(chosen.strides)
 
 
+def _on_a_line(shape: Sequence[int], dtype: DType) -> Array:
+    """A vector that straddles two lines of the cache takes twice as long to load or store."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _LINE)
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    """`np.empty`, but a large array starts on a line of the cache."""
+    return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < _ALIGNED_FROM else _on_a_line(shape, dtype)
+
+
 def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
     """Makes empty arrays whose axes lie in memory in this order."""
+    make: Callable[..., Array] = np.empty if spec.nbytes < _ALIGNED_FROM else _on_a_line
     if isinstance(order, range):
-        return functools.partial(np.empty, spec.shape, spec.dtype)
+        return functools.partial(make, spec.shape, spec.dtype)
     moved, restored = [spec.shape[axis] for axis in order], sorted(range(len(order)), key=order.__getitem__)
-    return lambda: np.empty(moved, spec.dtype).transpose(restored)
+    return lambda: make(moved, spec.dtype).transpose(restored)
 
 
 def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
     return allocator(Spec(dtype, shape), order)()
+
+
+def aligned(x: Array) -> Array:
+    """A copy in C order that starts on a line of the cache, whatever its size."""
+    copy = _on_a_line(x.shape, x.dtype)
+    copy[...] = x
+    return copy
 
 
 def cuts(shape: Shape, block: int, keepdims: bool = False) -> list[tuple[Any, ...]]:

@@ -4,13 +4,14 @@ Inside this file a tensor's axes are (group, batch, *spatial, channel), and the 
 kernel's. The order in memory is chosen apart from that, so that copies move long runs.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ops import Array, Shape, checkpoint
+from ops import Array, Shape, Spec, checkpoint
 from ops.core.methods import Packer
 from ops.library.convolution.window import (
     FEW_CHANNELS,
@@ -20,22 +21,23 @@ from ops.library.convolution.window import (
     added,
     channels_first,
     channels_last,
+    copied,
     is_pointwise,
     new_image,
-    overlap,
     padded,
     stays_planar,
     window_counts,
     window_view,
 )
 from ops.library.linalg.multiplying import multiply_into
-from ops.runtime.layout import allocate, cuts
+from ops.library.linalg.panels import by_panels
+from ops.runtime.layout import aligned, allocate, cuts, empty
 from ops.runtime.parallel import divide
 from opserve.dtypes import FLOAT64
 
 _PIECE = 1 << 19
 _ROWS_FOR_FULL_SPEED = 512
-_SMALL_MATRIX = 1 << 18
+_SMALL_MATRIX = 1 << 17
 _TERMS = 1024
 """The most positions that one product sums in the input's precision."""
 
@@ -65,7 +67,7 @@ def _matrices(w: Array, group: int, channels_inmost: bool, flipped: bool = False
 
 def _by_depth(w: Array, group: int, channels_inmost: bool, flipped: bool) -> Array:
     """As (group, depth, filter), which is how BLAS reads a small factor fastest."""
-    return np.ascontiguousarray(_matrices(w, group, channels_inmost, flipped).mT)
+    return aligned(_matrices(w, group, channels_inmost, flipped).mT)
 
 
 def _product(left: Array, right: Array, out: Array) -> None:
@@ -80,14 +82,16 @@ def _product(left: Array, right: Array, out: Array) -> None:
 class Unfolding:
     """The layout of one convolution's windows. `source` is the tensor that arrives, on either side of it."""
 
-    def __init__(self, source: Array, w_shape: Shape, axes: Axes, group: int, is_stored: bool = False) -> None:
+    def __init__(
+        self, source: Array, w_shape: Shape, axes: Axes, group: int, is_stored: bool = False, planar: bool = False
+    ) -> None:
         self.axes, self.group, self.rank = axes, group, len(axes)
         self.positions = (group, len(source), *window_counts(axes))
         self.cell = w_shape[1:]
         self.depth = math.prod(self.cell)
         self.rows = piece_size(w_shape) // self.depth
         self.pointwise = is_pointwise(axes)
-        self.planar = w_shape[1] < FEW_CHANNELS or stays_planar(source)
+        self.planar = planar or w_shape[1] < FEW_CHANNELS or stays_planar(source)
         # Whole runs of channels unfold fastest, but the weights must then be reordered to match.
         self.channels_inmost = not self.planar and (is_stored or math.prod(self.positions) > 2 * w_shape[0])
 
@@ -136,8 +140,11 @@ class Unfolding:
             if self.pointwise:
                 yield index, piece.reshape(matrix.shape)
                 continue
-            for part in [(...,)] if self.planar or self.channels_inmost else self.disjoint_parts(piece):
-                buffer[part] = piece[part]
+            if self.planar:
+                copied(piece, out=buffer)
+            else:
+                for part in [(...,)] if self.channels_inmost else self.disjoint_parts(piece):
+                    buffer[part] = piece[part]
             yield index, matrix
 
 
@@ -145,34 +152,66 @@ def _rows(piece: Array) -> Array:
     return piece.reshape(len(piece), -1, piece.shape[-1])
 
 
-def mix_channels(x: Array, w: Array, packed: Packer, transposed: bool) -> Array:
+def _multiplier(
+    w: Array, packed: Packer, unfolding: Unfolding, to_features: bool, flipped: bool = False
+) -> Callable[[Array, slice, Array], None]:
+    """Writes the product of a piece with the filters of its groups: from windows to features, or back."""
+    form = (unfolding.group, unfolding.channels_inmost, flipped)
+    is_view = not flipped and (not unfolding.channels_inmost or unfolding.depth == w.shape[1])
+    # A weight has one set of panels for each direction, so only one form may be cut into them.
+    panel_packer = packed if packed.is_stored and form == (1, True, False) else None
+
+    def matrices() -> Array:
+        return _matrices(w, *form) if is_view else np.asarray(packed(_matrices, w, *form))
+
+    @functools.cache
+    def factor() -> Array:
+        if to_features and packed.is_stored:
+            return np.asarray(packed(_by_depth, w, *form))
+        return matrices().mT if to_features else matrices()
+
+    def multiply(left: Array, groups: slice, out: Array) -> None:
+        if with_panels := by_panels(left, Spec(w.dtype, (len(w), unfolding.depth)), panel_packer, to_features):
+            out[...] = with_panels(left, matrices()[0])
+        else:
+            _product(left, factor()[groups], out)
+
+    return multiply
+
+
+def channel_mixer(source: Spec, w_shape: Shape, packed: Packer, transposed: bool) -> Callable[[Array, Array], Array]:
     """A convolution with windows of one cell, or its transpose. There is nothing to unfold."""
-    weights: Array = w.reshape(len(w), -1)
-    image = channels_last(x)
-    if not transposed:
-        weights = (
-            packed(_by_depth, w, 1, False, False)[0] if packed.is_stored and w.size <= _SMALL_MATRIX else weights.T
-        )
-    y = new_image((*image.shape[:-1], weights.shape[1]), x.dtype, planar := stays_planar(x))
-    images = (len(x),) if planar else ()
-    _product(image.reshape(*images, -1, x.shape[1]), weights, y.reshape(*images, -1, y.shape[-1]))
-    return channels_first(y)
+    inputs, outputs = w_shape[:2] if transposed else w_shape[1::-1]
+    shape = (source.shape[0], *source.shape[2:], outputs)
+    rows, matrix = Spec(source.dtype, (*shape[:-1], inputs)), Spec(source.dtype, w_shape[:2])
+    with_panels = by_panels(rows, matrix, packed if packed.is_stored else None, not transposed)
+    repacks = packed.is_stored and not transposed and matrix.size <= _SMALL_MATRIX
+
+    def mix(x: Array, w: Array) -> Array:
+        image, weights, planar = channels_last(x), w.reshape(matrix.shape), stays_planar(x)
+        if with_panels and not planar:
+            return channels_first(with_panels(image, weights))
+        weights = packed(_by_depth, w, 1, False, False)[0] if repacks else weights if transposed else weights.T
+        y, images = new_image(shape, x.dtype, planar), shape[:1] if planar else ()
+        _product(image.reshape(*images, -1, inputs), weights, y.reshape(*images, -1, outputs))
+        return channels_first(y)
+
+    return mix
 
 
 def convolve(x: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int, flipped: bool = False) -> Array:
     filters = group * w.shape[1] if flipped else len(w)
     unfolding = Unfolding(x, (filters, x.shape[1] // group, *w.shape[2:]), axes, group, packed.is_stored)
-    form = (group, unfolding.channels_inmost, flipped)
-    weights = packed(_by_depth, w, *form) if packed.is_stored else _matrices(w, *form).mT
+    multiply = _multiplier(w, packed, unfolding, to_features=True, flipped=flipped)
     batch, counts = len(x), window_counts(axes)
     y = channels_first(new_image((batch, *counts, filters), x.dtype, planar=False))
     if stays_planar(x) or (unfolding.planar and filters < FEW_CHANNELS * group):
-        y = np.empty((filters, batch, *counts), x.dtype).swapaxes(0, 1)
+        y = empty((filters, batch, *counts), x.dtype).swapaxes(0, 1)
     windows, features = unfolding.windows(x), _split(y, group)
 
     def fill(indices: Iterator[Index]) -> None:
         for index, matrix in unfolding.unfold(windows, indices):
-            _product(matrix, weights[index[0]], _rows(features[index]))
+            multiply(matrix, index[0], _rows(features[index]))
 
     divide(fill, unfolding.indices(threads), threads)
     return y
@@ -189,21 +228,47 @@ def _rounds(indices: list[Index], first: Axis, threads: int) -> list[list[list[I
     return [images]
 
 
+def spreads_in_two_steps(w_shape: Shape, axes: Axes, group: int) -> bool:
+    """With few channels a tap has little to add, so the number of passes decides the time."""
+    *others, last = axes
+    return group == 1 and w_shape[1] < FEW_CHANNELS and 1 < last.kernel <= 16 and _windows_overlap(tuple(others))
+
+
+def _windows_overlap(axes: Axes) -> bool:
+    return any((axis.kernel - 1) * axis.dilation >= axis.stride and axis.windows > 1 for axis in axes)
+
+
 def spread(y: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
-    unfolding = Unfolding(y, w.shape, axes, group, packed.is_stored)
-    weights = packed(_matrices, w, group, True) if unfolding.channels_inmost else _matrices(w, group, False)
-    features, (inner, outer, borders) = _split(y, group), overlap(axes)
-    x = unfolding.zeros(tuple(axis.size for axis in axes), y)
-    canvas = unfolding.zeros(tuple(axis.extent for axis in axes), y) if borders else x[inner]
-    windows = window_view(canvas, axes)
-    overlapping = any((axis.kernel - 1) * axis.dilation >= axis.stride and axis.windows > 1 for axis in axes)
+    if not spreads_in_two_steps(w.shape, axes, group):
+        x = _spread(y, w, packed, Unfolding(y, w.shape, axes, group, packed.is_stored), threads)
+        return x.copy("K") if any(axis.covered > axis.size for axis in axes) else x
+    # The taps of the last axis first stay apart, as channels.
+    *others, last = axes
+    filters = np.moveaxis(w, -1, 2).reshape(len(w), -1, *w.shape[2:-1], 1)
+    first_axes = (*others, Axis(last.windows, 1, 1, 1, 0, 0, last.windows))
+    by_tap = _spread(y, filters, Packer(), Unfolding(y, filters.shape, first_axes, 1, planar=True), threads)
+    by_tap = by_tap.reshape(len(y), w.shape[1], last.kernel, *by_tap.shape[2:])
+    x = np.zeros((len(y), w.shape[1], *(axis.size for axis in axes)), y.dtype)
+    for tap in range(last.kernel):
+        windows, cells = last.reach(tap)
+        added(x[..., cells], by_tap[:, :, tap, ..., windows], out=x[..., cells])
+    return x
+
+
+def _spread(y: Array, w: Array, packed: Packer, unfolding: Unfolding, threads: int) -> Array:
+    axes, group = unfolding.axes, unfolding.group
+    multiply = _multiplier(w, packed, unfolding, to_features=False)
+    features = _split(y, group)
+    before = [max(axis.before, 0) for axis in axes]
+    canvas = unfolding.zeros(tuple(axis.covered for axis in axes), y)
+    windows = window_view(canvas[:, :, *[slice(max(-axis.before, 0), None) for axis in axes]], axes)
 
     def add(runs: Iterator[list[Index]]) -> None:
         for index, buffer, matrix in unfolding.pieces(windows, itertools.chain.from_iterable(runs)):
-            _product(_rows(features[index]), weights[index[0]], matrix)
+            multiply(_rows(features[index]), index[0], matrix)
             piece = windows[index]
-            if not overlapping:
+            if not _windows_overlap(axes):
                 piece[...] = buffer
                 continue
             for part in unfolding.disjoint_parts(piece):
@@ -211,9 +276,7 @@ def spread(y: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: 
 
     for runs in _rounds(unfolding.indices(min(threads, group * len(y))), axes[0], threads):
         divide(add, runs, threads)
-    if borders:
-        x[inner] = canvas[outer]
-    return _joined(x)
+    return _joined(canvas[:, :, *[slice(k, k + axis.size) for k, axis in zip(before, axes, strict=True)]])
 
 
 def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Array:

@@ -1,13 +1,12 @@
 """One checked convolution: what it costs, and which method computes it."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ops import Array, DType, Shape
+from ops import Array, DType, Shape, Spec
 from ops.core.methods import Method, Packer, Setting
 from ops.formula.loop import scratch_of_rows
 from ops.library.convolution import columns, depthwise, ties, winograd
@@ -43,7 +42,7 @@ class Convolution(NamedTuple):
 
     @property
     def _padded(self) -> int:
-        return math.prod(self.image[:2]) * math.prod(max(axis.extent, axis.size) for axis in self.axes)
+        return math.prod(self.image[:2]) * math.prod(axis.covered for axis in self.axes)
 
     @property
     def work(self) -> int:
@@ -53,7 +52,9 @@ class Convolution(NamedTuple):
 
     def scratch(self, itemsize: int) -> int:
         piece = 2 * min(columns.piece_size(self.filters), self.flops) * most_threads(self.flops)
-        return itemsize * (2 * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece)
+        by_tap = self.transposed and columns.spreads_in_two_steps(self.filters, self.axes, self.group)
+        images = 2 + by_tap * self.filters[-1]
+        return itemsize * (images * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece)
 
     def method(self, dtype: DType, setting: Setting) -> Method:
         """The way to compute the result from the source, the filters and perhaps a bias."""
@@ -68,10 +69,14 @@ class Convolution(NamedTuple):
         elif setting.ties_matter and self._is_tiny:
             name, product, scratch = "tiny", self._tiny, formulas
         elif self.group == 1 and is_pointwise(self.axes):
-            name, product = "pointwise", functools.partial(columns.mix_channels, transposed=self.transposed)
+            source = Spec(widened(dtype), self.features if self.transposed else self.image)
+            mix = columns.channel_mixer(source, self.filters, packed, self.transposed)
+            name, product = "pointwise", lambda x, w, _: mix(x, w)
         elif packed.is_stored and widened(dtype) == FLOAT32 and self._suits_winograd:
             name, product = "winograd", self._winograd
-            scratch = formulas + 4 * (threads * winograd.scratch(self.filters, self.axes) + 2 * math.prod(self.result))
+            scratch = formulas + 4 * (
+                threads * winograd.scratch(self.image[0], self.filters, self.axes) + 2 * math.prod(self.result)
+            )
         else:
             name, product = "columns", self._mirrored if self._gathers(packed.is_stored) else self._columns
         # A formula treats every window alike, and so needs no help with ties.

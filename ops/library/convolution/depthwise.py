@@ -17,7 +17,7 @@ from ops.library.convolution.window import (
     window_counts,
     window_view,
 )
-from ops.runtime.layout import cuts
+from ops.runtime.layout import aligned, cuts
 from opserve.dtypes import FLOAT64
 
 _FEWEST_CHANNELS = 8
@@ -33,7 +33,7 @@ def applies(w_shape: Shape, group: int) -> bool:
 
 def pack(w: Array) -> Array:
     """The filters as (channel, *kernel), with the channels of one tap side by side in memory."""
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(w[:, 0], 0, -1)), -1, 0)
+    return np.moveaxis(aligned(np.moveaxis(w[:, 0], 0, -1)), -1, 0)
 
 
 @fused

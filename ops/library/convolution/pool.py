@@ -124,7 +124,7 @@ def max_pool(
         return [pooling.maxima(x, axes)]
     y, chosen = pooling.choices(x, axes)
     within = [math.prod(sizes[:k] if storage_order else sizes[k + 1 :]) for k in range(len(sizes))]
-    return [y, pooling.flat_indices(chosen, [math.prod(x.shape[1:]), math.prod(sizes), *within])]
+    return [y, pooling.flat_indices(chosen, axes, [math.prod(x.shape[1:]), math.prod(sizes), *within])]
 
 
 def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:

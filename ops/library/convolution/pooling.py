@@ -17,30 +17,21 @@ from opserve.dtypes import FLOAT64, FLOATS, INT64
 _LONG_SUM = 64
 
 
-def _clipped(start: int, step: int, count: int, size: int) -> tuple[slice, slice]:
-    """Which terms of an arithmetic sequence lie in range(size), and where."""
-    first = max(-(start // step), 0)
-    stop = max(min(-((start - size) // step), count), first)
-    begin = start + first * step
-    return slice(first, stop), slice(begin, begin + (stop - first) * step, step)
-
-
-def _passes(axis: Axis, position: int) -> Iterator[tuple[Index, Index]]:
-    """Indices of windows and of their cells, no cell twice: tap by tap, or window by window if that is shorter."""
+def _passes(axis: Axis, position: int) -> Iterator[tuple[Index, Index, slice]]:
+    """Windows, their cells and the taps, with no cell twice: tap by tap, or window by window if that is shorter."""
     lead = (slice(None),) * position
     for k in range(min(axis.kernel, axis.windows)):
         checkpoint()
         if axis.kernel <= axis.windows:
-            windows, cells = _clipped(k * axis.dilation - axis.before, axis.stride, axis.windows, axis.size)
+            taps, (windows, cells) = slice(k, k + 1), axis.reach(k)
         else:
-            windows = slice(k, k + 1)
-            _, cells = _clipped(k * axis.stride - axis.before, axis.dilation, axis.kernel, axis.size)
+            windows, (taps, cells) = slice(k, k + 1), axis.held(k)
         if cells.start < cells.stop:
-            yield (*lead, windows), (*lead, cells)
+            yield (*lead, windows), (*lead, cells), taps
 
 
-def _runs(axis: Axis) -> Iterator[tuple[slice, int, int]]:
-    """Runs of windows that have the same taps in the image: the windows, their first cell and the number of taps."""
+def _runs(axis: Axis) -> Iterator[tuple[slice, int, slice]]:
+    """Runs of windows that have the same taps in the image: the windows, their first cell and the taps."""
     window = 0
     while window < axis.windows:
         checkpoint()
@@ -49,7 +40,7 @@ def _runs(axis: Axis) -> Iterator[tuple[slice, int, int]]:
         # The run ends when the tap before its first enters the image, or its last one leaves.
         crossings = [edge - start - (tap - 1) * axis.dilation for tap, edge in ((first, 0), (stop, axis.size)) if tap]
         end = min([axis.windows, *(window - (-distance // axis.stride) for distance in crossings)])
-        yield slice(window, end), start + first * axis.dilation, stop - first
+        yield slice(window, end), start + first * axis.dilation, slice(first, stop)
         window = end
 
 
@@ -57,25 +48,30 @@ def _resized(x: Array, position: int, size: int, dtype: DType) -> Array:
     return allocate((*x.shape[:position], size, *x.shape[position + 1 :]), dtype, memory_order(x.strides))
 
 
+def _numbers(taps: slice, axis: Axis) -> Array:
+    return np.arange(taps.start, taps.stop, dtype=np.int32 if axis.kernel < 2**31 else INT64)
+
+
 def _reduced(
-    formula: Callable[..., object], sources: Sequence[Array], position: int, axis: Axis, empty: Sequence[np.generic]
+    formula: Callable[..., object], x: Array, position: int, axis: Axis, *empty: np.generic, numbered: bool = False
 ) -> list[Array]:
-    """The formula's results for each window along one axis. `empty` has those for a window of nothing but padding."""
+    """The formula's results for each window along one axis. `empty` has those for a window of nothing but padding.
+
+    The formula takes the cells, with the taps as a last axis, and if `numbered` also the number of each tap.
+    """
     lead = (slice(None),) * position
-    results = [_resized(sources[0], position, axis.windows, value.dtype) for value in empty]
-
-    def windows_of(x: Array, count: int, cell: int, taps: int) -> Array:
-        shape, strides = [*x.shape, taps], [*x.strides, axis.dilation * x.strides[position] if taps > 1 else 0]
-        shape[position], strides[position] = count, axis.stride * x.strides[position] if count > 1 else 0
-        return as_strided(x[*lead, cell:], shape, strides)
-
+    results = [_resized(x, position, axis.windows, value.dtype) for value in empty]
     for windows, cell, taps in _runs(axis):
         outputs = [y[*lead, windows, ..., None] for y in results]
-        if taps:
-            formula(*[windows_of(x, windows.stop - windows.start, cell, taps) for x in sources], out=outputs)
-        else:
+        if taps.start == taps.stop:
             for out, value in zip(outputs, empty, strict=True):
                 out[...] = value
+            continue
+        count, length, step = windows.stop - windows.start, taps.stop - taps.start, x.strides[position]
+        shape, strides = [*x.shape, length], [*x.strides, axis.dilation * step if length > 1 else 0]
+        shape[position], strides[position] = count, axis.stride * step if count > 1 else 0
+        cells = as_strided(x[*lead, cell:], shape, strides)
+        formula(cells, *[_numbers(taps, axis)] if numbered else [], out=outputs)
     return results
 
 
@@ -85,10 +81,10 @@ def _largest(cells: Values) -> Values:
 
 
 @fused
-def _largest_and_first(cells: Values, places: Values) -> tuple[Values, Values]:
+def _largest_and_first(cells: Values, taps: Values) -> tuple[Values, Values]:
     largest = np.max(cells, -1, keepdims=True)
     holds_it = (cells == largest) | (cells != cells)
-    return largest, -np.max(np.where(holds_it, -places, np.iinfo(places.dtype).min), -1, keepdims=True)
+    return largest, -np.max(np.where(holds_it, -taps, np.iinfo(taps.dtype).min), -1, keepdims=True)
 
 
 @fused
@@ -102,8 +98,8 @@ def _wide_total(cells: Values) -> Values:
 
 
 @fused
-def _added_where_chosen(total: Values, dy: Values, chosen: Values, places: Values) -> Values:
-    return total + np.where(chosen == places, dy, 0)
+def _added_where_chosen(total: Values, dy: Values, chosen: Values, tap: Values) -> Values:
+    return total + np.where(chosen == tap, dy, 0)
 
 
 def _shrinking_first(axes: Axes) -> list[tuple[int, Axis]]:
@@ -116,49 +112,46 @@ def _lowest(dtype: DType) -> np.generic:
     return lowest
 
 
-def _places(size: int, position: int, rank: int) -> Array:
-    places = np.arange(size, dtype=np.int32 if size < 2**31 else INT64)
-    return places.reshape([size if axis == position else 1 for axis in range(rank)])
-
-
 def maxima(x: Array, axes: Axes) -> Array:
     for position, axis in _shrinking_first(axes):
-        (x,) = _reduced(_largest, [x], position, axis, [_lowest(x.dtype)])
+        (x,) = _reduced(_largest, x, position, axis, _lowest(x.dtype))
     return x
 
 
 def choices(x: Array, axes: Axes) -> tuple[Array, list[Array]]:
-    """The maxima, and for each axis the place along it of the first one, or -1.
+    """The maxima, and for each axis the tap that holds the first one, or -1.
 
     The last axis is pooled first, so an earlier row wins a tie before an earlier column does.
     """
     chosen: list[Array] = []
     for position, axis in reversed(list(enumerate(axes, 2))):
-        places = _places(axis.size, position, x.ndim)
-        x, first = _reduced(_largest_and_first, [x, places], position, axis, [_lowest(x.dtype), places.dtype.type(-1)])
+        none = _numbers(slice(-1, 0), axis)[0]
+        x, first = _reduced(_largest_and_first, x, position, axis, _lowest(x.dtype), none, numbered=True)
         chosen.insert(0, first)
     return x, chosen
 
 
-def flat_indices(chosen: Sequence[Array], steps: Sequence[int]) -> Array:
+def flat_indices(chosen: Sequence[Array], axes: Axes, steps: Sequence[int]) -> Array:
     """From `choices`, each maximum's index in the image times `steps`, or -1."""
     index: list[Array] = list(np.indices(chosen[0].shape, sparse=True))
     found = np.ones(chosen[0].shape, bool)
-    for position, places in enumerate(chosen, 2):
-        index[position] = places[*index].astype(INT64)
-        found &= index[position] >= 0
+    for position, (axis, taps) in enumerate(zip(axes, chosen, strict=True), 2):
+        tap = taps[*index].astype(INT64)
+        found &= tap >= 0
         if not found.any():
             break
+        index[position] = np.where(found, index[position] * axis.stride + tap * axis.dilation - axis.before, 0)
     return np.where(found, sum(places * step for places, step in zip(index, steps, strict=True)), -1)
 
 
 def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Axes) -> Array:
     """The adjoint of taking the cells that `choices` found."""
     for position, (axis, first) in enumerate(zip(axes, chosen, strict=True), 2):
-        dx, places = _resized(first, position, axis.size, dy.dtype), _places(axis.size, position, dy.ndim)
+        dx = _resized(first, position, axis.size, dy.dtype)
         dx[...] = 0
-        for windows, cells in _passes(axis, position):
-            _added_where_chosen(dx[cells], dy[windows], first[windows], places[cells], out=dx[cells])
+        for windows, cells, taps in _passes(axis, position):
+            numbers = _numbers(taps, axis).reshape(-1, *[1] * (dy.ndim - 1 - position))
+            _added_where_chosen(dx[cells], dy[windows], first[windows], numbers, out=dx[cells])
         dy = dx
     return dy
 
@@ -166,7 +159,7 @@ def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Axes) -> Array:
 def sums(x: Array, axes: Axes) -> Array:
     for position, axis in _shrinking_first(axes):
         formula, dtype = (_wide_total, FLOAT64) if min(axis.kernel, axis.size) > _LONG_SUM else (_total, x.dtype)
-        (x,) = _reduced(formula, [x], position, axis, [dtype.type(0)])
+        (x,) = _reduced(formula, x, position, axis, dtype.type(0))
     return x
 
 
@@ -175,7 +168,7 @@ def spread_sums(y: Array, axes: Axes) -> Array:
     for position, axis in reversed(_shrinking_first(axes)):
         x = _resized(y, position, axis.size, FLOAT64 if min(axis.kernel, axis.windows) > _LONG_SUM else y.dtype)
         x[...] = 0
-        for windows, cells in _passes(axis, position):
+        for windows, cells, _ in _passes(axis, position):
             added(x[cells], y[windows], out=x[cells])
         y = x
     return y

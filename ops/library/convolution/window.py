@@ -5,12 +5,11 @@ import itertools
 import math
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Draw, DType, Ints, Shape, Values, require
 from ops.formula import fused
-from ops.runtime.layout import allocate
+from ops.runtime.layout import empty
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
@@ -28,6 +27,14 @@ input_shape: The shape of X.
 """
 
 
+def _clipped(start: int, step: int, count: int, size: int) -> tuple[slice, slice]:
+    """Which terms of an arithmetic sequence lie in range(size), and where."""
+    first = max(-(start // step), 0)
+    stop = max(min(-((start - size) // step), count), first)
+    begin = start + first * step
+    return slice(first, stop), slice(begin, begin + (stop - first) * step, step)
+
+
 class Axis(NamedTuple):
     """Cell `tap` of window `k` lies at `k * stride + tap * dilation - before`."""
 
@@ -43,6 +50,19 @@ class Axis(NamedTuple):
     def extent(self) -> int:
         """The distance from the first window's start to the last one's end."""
         return (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def covered(self) -> int:
+        """The length of the image together with the padding that the windows reach."""
+        return max(self.before, 0) + max(self.size, self.extent - self.before)
+
+    def reach(self, tap: int) -> tuple[slice, slice]:
+        """The windows that have this tap in the image, and its cells."""
+        return _clipped(tap * self.dilation - self.before, self.stride, self.windows, self.size)
+
+    def held(self, window: int) -> tuple[slice, slice]:
+        """The taps that this window has in the image, and their cells."""
+        return _clipped(window * self.stride - self.before, self.dilation, self.kernel, self.size)
 
     def mirrored(self) -> "Axis":
         """The window that gathers what this one spreads, at a stride of 1."""
@@ -146,7 +166,7 @@ def channels_first(x: Array) -> Array:
 
 def new_image(shape: Shape, dtype: DType, planar: bool) -> Array:
     """An empty array of (outer, ..., channel). If `planar`, the channels come second in memory."""
-    return allocate(shape, dtype, [0, len(shape) - 1, *range(1, len(shape) - 1)]) if planar else np.empty(shape, dtype)
+    return channels_last(empty((shape[0], shape[-1], *shape[1:-1]), dtype)) if planar else empty(shape, dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -224,6 +244,11 @@ def window_view(padded: Array, axes: Axes) -> Array:
 def added(a: Values, b: Values) -> Values:
     """For a window's taps, whose runs in memory are too short for NumPy's own loop."""
     return a + b
+
+
+@fused
+def copied(x: Values) -> Values:
+    return x
 
 
 def draw_window(draw: Draw) -> tuple[Shape, dict[str, Any]]:

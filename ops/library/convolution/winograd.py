@@ -22,7 +22,7 @@ from ops.library.convolution.window import (
     window_counts,
 )
 from ops.runtime import blas
-from ops.runtime.layout import cuts
+from ops.runtime.layout import cuts, empty
 from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
@@ -30,11 +30,11 @@ _POINTS = 16
 _FILTER_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], FLOAT32)
 _FEWEST_CHANNELS = 16
 _FEWEST_PRODUCTS = 8_000_000
-_PIECE = 1 << 19
+_PIECE = 1 << 21
 _TILES_FOR_FULL_SPEED = 128
 _PANEL = 64
 # Matrices that lie a power of 2 apart would compete for the same lines of the cache.
-_GAP = 80
+_GAP = 16
 
 
 def _blocks(sizes: Shape) -> Shape:
@@ -54,10 +54,11 @@ def _tiles_at_once(w_shape: Shape) -> int:
     return max(_PIECE // (_POINTS * sum(w_shape[:2])), _TILES_FOR_FULL_SPEED)
 
 
-def scratch(w_shape: Shape, axes: Axes) -> int:
+def scratch(batch: int, w_shape: Shape, axes: Axes) -> int:
     """The elements that one piece holds at most."""
-    tiles = max(_tiles_at_once(w_shape), axes[1].size, axes[1].windows)
-    return _POINTS * (2 * tiles * sum(w_shape[:2]) + 2 * _GAP)
+    down, across = _blocks(tuple(max(axis.size, axis.windows) + 2 for axis in axes))
+    tiles = min(max(_tiles_at_once(w_shape), across) + across, batch * down * across)
+    return 2 * _POINTS * (tiles + _GAP) * sum(w_shape[:2])
 
 
 def pack(w: Array, transposed: bool) -> Array:
@@ -67,8 +68,10 @@ def pack(w: Array, transposed: bool) -> Array:
     # Where BLAS reads small matrices in place, a narrow panel stays in the cache while all tiles pass.
     width = _PANEL if blas.skips_packing() and outputs % _PANEL == 0 else outputs
     panels = taps.reshape(3, 3, inputs, -1, width).swapaxes(2, 3).reshape(9, -1)
-    points: Array = np.kron(_FILTER_TO_POINTS, _FILTER_TO_POINTS) @ panels
-    return points.reshape(_POINTS, -1, inputs, width)
+    points = np.matmul(
+        np.kron(_FILTER_TO_POINTS, _FILTER_TO_POINTS), panels, out=empty((_POINTS, w.size // 9), FLOAT32)
+    )
+    return np.reshape(points, (_POINTS, -1, inputs, width))
 
 
 @fused
@@ -90,10 +93,10 @@ def _to_block(*points: Values) -> Values:
 
 def _at_points(points: int, shape: Shape, planar: bool) -> Array:
     """An empty array of (point, image, down, across, channel)."""
-    memory = np.empty((points, math.prod(shape) + _GAP), FLOAT32)[:, _GAP:]
-    if planar:
-        return memory.reshape(points, shape[-1], *shape[:-1]).transpose(0, 2, 3, 4, 1)
-    return memory.reshape(points, *shape)
+    if not planar:
+        return empty((points, math.prod(shape) + _GAP), FLOAT32)[:, _GAP:].reshape(points, *shape)
+    planes = empty((points, shape[-1] + 1, math.prod(shape[:-1]) + _GAP), FLOAT32)[:, 1:, _GAP:]
+    return channels_last(planes.reshape(points, shape[-1], *shape[:-1]))
 
 
 def _transformed(region: Array, planar: bool) -> Array:
@@ -111,7 +114,14 @@ def _multiplied(tiles: Array, filters: Array, planar: bool) -> Array:
     products = _at_points(_POINTS, (*tiles.shape[1:-1], panels * width), planar)
     rows, out = tiles.reshape(_POINTS, 1, -1, inputs), products.reshape(_POINTS, -1, panels, width).swapaxes(1, 2)
     threads = threads_for(2 * products.size * inputs)
-    for_each(lambda some: np.matmul(rows[some], filters[some], out=out[some]), even_slices(_POINTS, threads), threads)
+    count = rows.shape[2]
+    parts = even_slices(count, -(-count * inputs * width // blas.UNPACKED) if blas.skips_packing() else 1)
+
+    def multiply(points: slice) -> None:
+        for part in parts:
+            np.matmul(rows[points, :, part], filters[points], out=out[points, :, part])
+
+    for_each(multiply, even_slices(_POINTS, threads), threads)
     return products
 
 
