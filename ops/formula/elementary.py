@@ -124,7 +124,8 @@ def _cosh(x: Values) -> Values:
 @formula(slope=lambda x, plus: -times(x, s := _inverse_root(x, plus=plus)) * s * s)
 def _inverse_root(x: Values, *, plus: int) -> Values:
     """1 / √(x² ± 1)."""
-    root = np.sqrt(x * x + 1 if plus > 0 else -one_minus_square(x))
+    # Negating would give −0 at x = 1, and the slope there the wrong sign.
+    root = np.sqrt(x * x + 1 if plus > 0 else 0 - one_minus_square(x))
     return 1 / np.where(abs(x) > 1e18, abs(x), root)
 
 

@@ -151,7 +151,8 @@ def _tanh_exponent(x: Values) -> Values:
 
 def _gelu_curvature(x: Values, *, approximate: str) -> Values:
     if approximate == "none":
-        return _times_bell((2 - np.square(_size(x))) * (2 * math.pi) ** -0.5, x)
+        square = np.square(np.clip(x, -_NORMAL_END[x.itemsize], _NORMAL_END[x.itemsize]))
+        return times_exp((2 - square) * (2 * math.pi) ** -0.5, square * -0.5)
     size = np.clip(_size_of(x), None, 30).astype(FLOAT64)
     square = size * polynomial([9 * _CUBIC**2, 6 * _CUBIC * _LINEAR, _LINEAR**2], size * size)
     bend = polynomial([12 * _CUBIC, 2 * _LINEAR], size * size)

@@ -70,6 +70,7 @@ def standard_hard_sigmoid(x: Values) -> Values:
     backward=[backprop("hardtanh_bp", "epsilon where −1 ≤ X ≤ 1, and 0 elsewhere.", flops=2)],
     example=[-3.0, 0.5, 3.0],
 )
+@formula(pull=lambda dy, x: np.where(abs(x) <= 1, dy, 0))
 def hard_tanh(x: Values) -> Values:
     """Each element clipped to [−1, 1]."""
     return np.clip(x, -1, 1)

@@ -44,7 +44,8 @@ def rectified_tanh(x: Values) -> Values:
 
 def _growth(x: Values, cap: float) -> tuple[Values, Values]:
     """u = 2|x| / 3 in float64, held at a `cap` past which the result no longer changes, and u + u² + 1.41645 u⁴."""
-    u = np.clip(abs(x).astype(FLOAT64) * (2 / 3), None, cap)
+    # Unlike abs, this has a slope at 0, which the third derivative needs.
+    u = np.clip(with_sign_of(x, x).astype(FLOAT64) * (2 / 3), None, cap)
     return u, u * (1 + u * (1 + _QUARTIC * (u * u)))
 
 

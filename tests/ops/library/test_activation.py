@@ -73,7 +73,7 @@ def test_infinity_gives_the_limit_and_nan_passes(name, attrs, values, slopes, dt
         ("Elu", {"alpha": 2}, [0], [1]),
         ("Selu", {"alpha": 2, "gamma": 3}, [0], [6]),
         ("HardSigmoid", {}, [-2.5, 2.5], [0.2, 0.2]),
-        ("hardtanh", {}, [-1, 1], [1, 1]),
+        ("hardtanh", {}, [-1, 1, NAN], [1, 1, 0]),
         ("HardSwish", {}, [-3, 3], [0, 1]),
         ("ThresholdedRelu", {"alpha": -1}, [-1, 0], [0, 1]),
         ("Shrink", {}, [-0.5, 0.5], [0, 0]),

@@ -215,3 +215,26 @@ def test_a_direction_of_zero_gives_zero_beside_nan_and_infinity(op):
             )
             for results in (moved.tangents, moved.gradient_tangents, stacked.gradients):
                 assert not any(result.any() for result in results.values()), sample
+
+
+SMOOTH = ["Gelu", "Swish", "Mish", "Sigmoid", "Tanh", "Softplus", "Erf", "Asinh", "Atan", "Cosh", "Sinh"]
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+@pytest.mark.parametrize(
+    ("name", "attrs", "orders"),
+    [*[(name, {}, (3, 4)) for name in SMOOTH], ("Gelu", {"approximate": "tanh"}, (3, 4)), ("rationaltanh", {}, (3,))],
+)
+def test_a_smooth_function_loses_no_derivative_at_zero(name, attrs, orders, zero):
+    for order in orders:
+        assert_matches_differences(find(name), Sample(np.array([zero]), **attrs), order, step=1e-7)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "x", "sign"),
+    [("Acosh", 1, 1), ("Asin", 1, 1), ("Asin", -1, 1), ("Acos", 1, -1), ("Acos", -1, -1), ("Atanh", 1, 1)],
+)
+def test_a_vertical_slope_at_the_end_of_a_domain_has_its_sign(name, x, sign, dtype):
+    (slope,) = gradient(name, np.array(x, dtype)).gradients.values()
+    assert slope == sign * np.inf
