@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops.formula.term import constant
-from ops.formula.tracing import TRACED, Tracer, Values, formula, rarely, traces
+from ops.formula.tracing import TRACED, Tracer, UntraceableError, Values, formula, rarely, traces
 from opserve.dtypes import FLOAT64
 
 TRACED.update(
@@ -22,6 +22,16 @@ TRACED.update(
         np.logical_xor: lambda a, b: a.astype(bool) ^ b.astype(bool),
         np.logical_not: lambda x: ~x.astype(bool),
         np.reciprocal: lambda x: 1 / x if x.dtype.kind == "f" else NotImplemented,
+        np.copy: Tracer.copy,
+        np.fix: np.trunc,
+        np.deg2rad: lambda x: x * (np.pi / 180),
+        np.rad2deg: lambda x: x * (180 / np.pi),
+        np.radians: np.deg2rad,
+        np.degrees: np.rad2deg,
+        np.heaviside: lambda x, at_zero: np.where(x == 0, at_zero, (np.sign(x) + 1) / 2),
+        np.fmax: lambda a, b: np.where(a != a, b, np.where(b != b, a, np.maximum(a, b))),
+        np.fmin: lambda a, b: np.where(a != a, b, np.where(b != b, a, np.minimum(a, b))),
+        np.polyval: lambda p, x: polynomial([np.zeros_like(x), *np.asarray(p)], x),
         np.zeros_like: lambda x, dtype=None: np.full_like(x, 0, dtype),
         np.ones_like: lambda x, dtype=None: np.full_like(x, 1, dtype),
     }
@@ -84,11 +94,34 @@ def _minimum(a: Values, b: Values) -> Values:
 
 
 @traces(np.clip)
-def _clip(x: Values, min: Values = None, max: Values = None) -> Values:
+def _clip(x: Values, a_min: Values = None, a_max: Values = None, *, min: Values = None, max: Values = None) -> Values:
     """NaN passes through, from a bound too. On a bound the slope is that of the inside."""
+    min, max = min if a_min is None else a_min, max if a_max is None else a_max
     if min is not None:
         x = np.where(min != min, min, np.where(x < min, min, x))
     return x if max is None else np.where(max != max, max, np.where(x > max, max, x))
+
+
+@traces(np.select)
+def _select(condlist: Sequence[Values], choicelist: Sequence[Values], default: Values = 0) -> Values:
+    for mask, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = np.where(mask, choice, default)
+    return default
+
+
+@traces(np.round, np.around)
+def _round(x: Values, decimals: int = 0) -> Values:
+    if x.dtype.kind != "f":
+        raise UntraceableError("it rounds integers")
+    scale = 10.0 ** abs(decimals)
+    return np.rint(x * scale) / scale if decimals >= 0 else np.rint(x / scale) * scale
+
+
+@traces(np.nan_to_num)
+def _nan_to_num(x: Values, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Values:
+    largest = float(np.finfo(x.dtype).max)
+    ends = [largest if posinf is None else posinf, -largest if neginf is None else neginf]
+    return np.select([x != x, x == np.inf, x == -np.inf], [nan, *ends], x)
 
 
 def polynomial(coefficients: Sequence[float], x: Values) -> Values:

@@ -117,12 +117,13 @@ def remainder(a: Values, b: Values, *, towards_zero: bool) -> Values:
 def _of_floats(function: Formula, **keywords: bool) -> Formula:
     def traced(a: Values, b: Values) -> Values:
         if a.dtype.kind != "f":
-            raise UntraceableError("it takes a power or a remainder of integers")
+            raise UntraceableError("it takes a power, a quotient or a remainder of integers")
         return function(a, b, **keywords)
 
     return traced
 
 
-TRACED[np.power] = _of_floats(power)
+TRACED[np.power] = TRACED[np.float_power] = _of_floats(power)
+TRACED[np.floor_divide] = _of_floats(whole_quotient, towards_zero=False)
 TRACED[np.fmod] = _of_floats(remainder, towards_zero=True)
 TRACED[np.remainder] = _of_floats(remainder, towards_zero=False)

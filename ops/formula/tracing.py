@@ -17,6 +17,8 @@ Formula: TypeAlias = Callable[..., Values]
 TRACED: dict[Any, Formula] = {}
 """What the NumPy functions that are not exact steps mean for tracers."""
 
+_ON_MASKS: dict[np.ufunc, Formula] = {np.add: np.bitwise_or, np.multiply: np.bitwise_and}
+
 
 class UntraceableError(TypeError):
     """The function does something that a formula cannot."""
@@ -49,6 +51,8 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
             raise UntraceableError(f"it calls {name}")
         *dtypes, dtype = ufunc.resolve_dtypes((*map(_promotes_as, inputs), None))
         args = tuple(map(term_of, inputs, dtypes))
+        if dtype == BOOL and ufunc in _ON_MASKS:
+            return _ON_MASKS[ufunc](*map(Tracer, args), out=out)
         if len(set(dtypes)) > 1 or dtypes[0] in HALVES or dtypes[0].kind not in EXACT.get(name, "fiub"):
             raise UntraceableError(f"it calls {name} on {dtypes[0].name}")
         result = Tracer(make(name, dtype, args)) if is_exact else TRACED[ufunc](*map(Tracer, args))
@@ -64,6 +68,12 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, copy: bool = True) -> Values:
         return Tracer(self.term) if self.dtype == dtype else TRACED[np.astype](self, np.dtype(dtype))
+
+    def copy(self) -> Values:
+        return Tracer(self.term)
+
+    def round(self, decimals: int = 0) -> Values:
+        return TRACED[np.round](self, decimals)
 
     def view(self, dtype: Any) -> Values:
         if (dtype := np.dtype(dtype)).itemsize != self.itemsize or BOOL in (dtype, self.dtype):
@@ -222,8 +232,14 @@ def trace(expression: Formula, dtypes: Sequence[DType], keywords: Mapping[str, A
                 body = term_of(expression(*map(Tracer, inputs), **keywords))
         except Exception as error:
             body = opaque(functools.partial(expression, **keywords), inputs, dtypes[0], error)
-        _bodies.put(key, body, 1)
+        # The repr of an array leaves elements out.
+        if not _holds_array(keywords):
+            _bodies.put(key, body, 1)
     return body
+
+
+def _holds_array(keywords: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, np.ndarray) for value in keywords.values())
 
 
 Rules: TypeAlias = Formula | Sequence[Formula | None]
@@ -241,6 +257,27 @@ def _listed(rules: Rules) -> Sequence[Formula | None]:
     return (rules,) if callable(rules) else rules
 
 
+def _with_gaps(function: Formula, gaps: Sequence[bool]) -> Formula:
+    """A function of the other arguments, which passes None in each gap."""
+
+    def filled(*values: Values, **keywords: Any) -> Values:
+        given = iter(values)
+        return function(*[None if gap else next(given) for gap in gaps], **keywords)
+
+    return filled
+
+
+def _rules_with_gaps(rules: Rules, gaps: Sequence[bool], before: int) -> Rules:
+    kept = [rule for rule, gap in zip(_listed(rules), gaps, strict=False) if not gap]
+    return [rule and _with_gaps(rule, [*[False] * before, *gaps]) for rule in kept]
+
+
+def _applied(pulls: Sequence[Formula | None], keywords: Mapping[str, Any], body: Term) -> Applied:
+    if _holds_array(keywords):  # It cannot be hashed.
+        return Applied(tuple([pull and functools.partial(pull, **keywords) for pull in pulls]), (), body)
+    return Applied(pulls, tuple(keywords.items()), body)
+
+
 def formula(*, slope: Rules = (), pull: Rules = ()) -> Callable[[Formula], Formula]:
     """Give a function its own derivative, where the mechanical one would cancel or overflow.
 
@@ -250,13 +287,20 @@ def formula(*, slope: Rules = (), pull: Rules = ()) -> Callable[[Formula], Formu
     pulls = tuple([one and _pull_by(one) for one in _listed(slope)] or _listed(pull))
 
     def decorate(body: Formula) -> Formula:
+        @functools.cache
+        def lacking(gaps: tuple[bool, ...]) -> Formula:
+            declare = formula(slope=_rules_with_gaps(slope, gaps, 0), pull=_rules_with_gaps(pull, gaps, 1))
+            return declare(_with_gaps(body, gaps))
+
         @functools.wraps(body)
         def function(*values: Values, **keywords: Any) -> Values:
             if not _any_tracer(values):
                 return body(*values, **keywords)
+            if any(gaps := tuple([x is None for x in values])):
+                return lacking(gaps)(*[x for x in values if x is not None], **keywords)
             like = next(x.dtype for x in values if isinstance(x, Tracer))
             args = tuple([term_of(x, like if type(x) in (int, float) else None) for x in values])
-            applied = Applied(pulls, tuple(keywords.items()), trace(body, [x.dtype for x in args], keywords))
+            applied = _applied(pulls, keywords, trace(body, [x.dtype for x in args], keywords))
             return Tracer(make("apply", applied.body.dtype, args, applied))
 
         return function

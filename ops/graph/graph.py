@@ -117,7 +117,8 @@ class Graph:
             for (_, port), value in zip(named_ports(node.op.inputs, len(node.inputs)), node.inputs, strict=True):
                 if port.decides_shape:
                     deciding.add(value)
-                refuses = not node.op.differentiable(port) if self.op else port.no_gradient
+                # A formula that has no gradient says why when it is asked for one.
+                refuses = not node.op.differentiable(port) if self.op and not node.op.derives else port.no_gradient
                 (refusing if refuses else passing).add(value)
         refusing -= passing
         self.deciding = tuple(name for name, value in self.inputs.items() if value in deciding)
