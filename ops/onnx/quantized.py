@@ -1,11 +1,13 @@
 """A model's quantized ops, ONNX's and onnxruntime's, with their weights made floats once."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from ops.library.quantization.formats import NARROW, UINT8
 from ops.library.quantization.linear import QUANTIZE_TO_FLOAT
+from ops.library.quantization.lstm import LSTM_STEPS
 from ops.library.quantization.products import CENTRED, Side, taking_centred
 from ops.onnx.fused import embedded
 from ops.onnx.spelling import Name, Spelling, Writer
@@ -120,6 +122,32 @@ def _quantized_embedding(
     return embedded(w, (words, None, segments), dequantized, dequantized(3), dequantized(4), mask, epsilon)
 
 
+def _dynamic_lstm(
+    w: Writer,
+    *inputs: Name,
+    hidden_size: int,
+    direction: str = "forward",
+    activations: Sequence[bytes | str] = (),
+    input_forget: int = 0,
+) -> list[str]:
+    x, input_codes, state_codes, bias, lengths, h, c, peepholes, *parameters = inputs
+    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    usual = [os.fsdecode(name).lower() for name in activations] in ([], ["sigmoid", "tanh", "tanh"] * len(ways))
+    w.require(usual and not (peepholes or input_forget), "peepholes, coupled gates or other activations")
+    rounded, results = w("DequantizeLinear", *w.several(3, "DynamicQuantizeLinear", x)), []
+    for index, backwards in enumerate(ways):
+        each = (bias, h, c, input_codes, *parameters[:2], state_codes, *parameters[2:])
+        biases, first_h, first_c, *triples = (name and w("Gather", name, w.constant(index)) for name in each)
+        input_weights, state_weights = _dequantized(w, triples)
+        halves = w.several(2, "Split", biases, num_outputs=2) if biases else [None]
+        gates = w.plus(w("MatMul", rounded, input_weights), *halves)
+        results.append(w.several(3, LSTM_STEPS, gates, state_weights, lengths, first_h, first_c, backwards=backwards))
+    return [
+        w("Concat", *[w("Unsqueeze", part, w.constant([-3])) for part in parts], axis=-3)
+        for parts in zip(*results, strict=True)
+    ]
+
+
 def _unpacked(w: Writer, packed: Name, count: str, bits: int) -> str:
     """The first `count` codes along the last axis, as floats."""
     every = w("Mul", w("Squeeze", w("Shape", packed, start=-1)), w.constant(8 // bits))
@@ -189,6 +217,7 @@ def _gather_blocks(
 
 _MICROSOFT: dict[str, Spelling] = {
     "DequantizeLinear": lambda w, *inputs, **attrs: w("DequantizeLinear", *inputs, **attrs),
+    "DynamicQuantizeLSTM": _dynamic_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "GatherBlockQuantized": _gather_blocks,
     "MatMulIntegerToFloat": matmul_to_float,

@@ -237,6 +237,20 @@ def test_a_quantized_table(table, scales, zeros, attrs):
     np.testing.assert_allclose(loaded(proto).run(feeds)["y"], by_onnxruntime(proto, feeds)[0], 1e-6, strict=True)
 
 
+@pytest.mark.parametrize(("direction", "ways"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+@pytest.mark.parametrize(("lengths", "own"), [(None, (12,)), (np.int32([4, 2]), ())])
+def test_a_dynamically_quantized_lstm(direction, ways, lengths, own):
+    """With lengths, onnxruntime takes its ranges over other rows, so the two round differently."""
+    weights, states = [codes(ways, size, 12, dtype=np.int8) // 2 for size in (5, 3)], normal(2, ways, 2, 3) / 2
+    parameters = [np.full((ways, *own), 0.01, np.float32), np.zeros((ways, *own), np.int8)] * 2
+    inputs = [normal(4, 2, 5), *weights, normal(ways, 24), lengths, *states, None, *parameters]
+    proto, feeds = microsoft("DynamicQuantizeLSTM", inputs, hidden_size=3, direction=direction)
+    proto.graph.node[0].output.extend(["h", "c"])
+    proto.graph.output.extend([value("h"), value("c")])
+    for ours, theirs in zip(loaded(proto).run(feeds).values(), by_onnxruntime(proto, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, 0, 1e-5 if lengths is None else 1e-2, strict=True)
+
+
 def test_a_form_that_is_not_supported_is_named():
     op, inputs, attrs = n_bits(4, None)
     for extra, words in (({"weight_prepacked": 1}, "packed for a GPU"), ({"novel": 1}, "novel")):
