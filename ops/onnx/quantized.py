@@ -95,6 +95,24 @@ def _in_floats(op: str, operands: int, w: Writer, *inputs: Name, channels_last: 
     return _requantized(w, y, scale, zero, inputs[0])
 
 
+def _qlinear_average_pool(
+    w: Writer,
+    x: Name,
+    x_scale: Name,
+    x_zero: Name,
+    scale: Name,
+    zero: Name = None,
+    *,
+    channels_last: int = 0,
+    **window: Any,
+) -> str:
+    """Means of integers often lie halfway, and here onnxruntime adds the zero point before it rounds to even."""
+    floats = w("DequantizeLinear", x, x_scale, x_zero)
+    means = w.over_channels(channels_last, floats, lambda x: w("AveragePool", x, **window))
+    moved = w.plus(w("Div", means, scale), zero and w("Cast", zero, to=FLOAT32))
+    return _requantized(w, moved, w.constant(1, FLOAT32), None, x)
+
+
 def _qlinear_softmax(w: Writer, *inputs: Name, opset: int, axis: int = -1) -> str:
     if opset >= 13:
         return _in_floats("Softmax", 1, w, *inputs, axis=axis)
@@ -225,6 +243,7 @@ _MICROSOFT: dict[str, Spelling] = {
     "NhwcMaxPool": lambda w, x, **window: w.over_channels(1, x, lambda x: w("MaxPool", x, **window)),
     "QEmbedLayerNormalization": _quantized_embedding,
     "QGemm": _qgemm,
+    "QLinearAveragePool": _qlinear_average_pool,
     "QLinearConcat": lambda w, scale, zero, *parts, axis: _quantize(
         w, w("Concat", *_dequantized(w, parts), axis=axis), scale, zero
     ),
@@ -238,10 +257,7 @@ _MICROSOFT: dict[str, Spelling] = {
     ),
     "QuantizeLinear": _quantize,
     **{f"QLinear{op}": functools.partial(_in_floats, op, 2) for op in ("Add", "Mul")},
-    **{
-        f"QLinear{op}": functools.partial(_in_floats, op, 1)
-        for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
-    },
+    **{f"QLinear{op}": functools.partial(_in_floats, op, 1) for op in ("GlobalAveragePool", "LeakyRelu", "Sigmoid")},
 }
 SPELLINGS: dict[str, Spelling] = {
     "ConvInteger": functools.partial(_product, "ConvInteger", (1, 3), "filters"),

@@ -23,6 +23,7 @@ def networks():
     from torch import nn
 
     from bench.networks import Network, Residual, frozen
+    from bench.vision import as_if_trained
 
     class Vision(nn.Module):
         def __init__(self):
@@ -30,11 +31,12 @@ def networks():
             self.stem = nn.Sequential(
                 nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), Residual(16, 16, 1, False)
             )
-            self.left = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.LeakyReLU(0.1), nn.AvgPool2d(2))
+            self.left = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.LeakyReLU(0.1), nn.AvgPool2d(3, 2))
             self.right = nn.Sequential(nn.Conv2d(16, 8, 3, 2), nn.SiLU())
             self.head = nn.Sequential(
                 nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 5)
             )
+            as_if_trained(self)
 
         def forward(self, x):
             x = self.stem(x)
@@ -114,7 +116,7 @@ def dynamic(source, target, network):
     quantize_dynamic(source, target, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
 
 
-def static(source, target, network, operators=False, **options):
+def static(source, target, network, operators=False, sixteen_bits=False, **options):
     from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 
     class Calibration(CalibrationDataReader):
@@ -123,6 +125,8 @@ def static(source, target, network, operators=False, **options):
         def get_next(self):
             return next(self.batches, None)
 
+    if sixteen_bits:
+        options |= {"activation_type": QuantType.QInt16, "weight_type": QuantType.QInt16}
     if operators:
         options |= {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
     # Calibrated on it, the mask's -10000 would leave the scores no precision.
@@ -142,6 +146,7 @@ TOOLS = {
     **{tool.__name__: tool for tool in (optimized, fused, dynamic, static, four_bits)},
     "multi_head": functools.partial(fused, multi_head=True),
     "per_channel": functools.partial(static, per_channel=True),
+    "sixteen_bits": functools.partial(static, sixteen_bits=True),
     "operators": functools.partial(static, operators=True),
 }
 # The network, the tools in their order, and ops that the file must hold for the case to mean anything.
@@ -157,6 +162,7 @@ ZOO = [
     ("forecaster", "dynamic", "DynamicQuantizeLSTM"),
     ("vision", "static", "QuantizeLinear DequantizeLinear"),
     ("vision", "per_channel", "QuantizeLinear"),
+    ("vision", "sixteen_bits", "QuantizeLinear"),
     ("encoder", "static", "QuantizeLinear"),
     ("vision", "static optimized", "QLinearConv"),
     ("vision", "operators", "QLinearConv QLinearAdd QLinearMul QLinearConcat QLinearSigmoid QLinearAveragePool QGemm"),
@@ -196,18 +202,10 @@ def test_values_follow_onnxruntime_and_derivatives_the_float_network(name, tools
     (gradient,) = torch.autograd.grad(floats, x, torch.tensor(seed), create_graph=True)
     (curvature,) = torch.autograd.grad(gradient, x, torch.tensor(direction))
     noise = distance(expected, floats.detach().numpy())
-    print(
-        name,
-        tools,
-        noise,
-        distance(result.outputs["y"], expected),
-        distance(result.gradients["x"], gradient.detach().numpy()),
-        distance(result.gradient_tangents["x"], curvature.numpy()),
-    )
     # A value near a tie may round the other way. That must stay far below what quantizing changes.
     assert distance(result.outputs["y"], expected) <= max(noise / 4, 1e-5)
     # Rounding moves the point, and so flips some kinks and ties.
-    tolerance = 1e-4 if noise < 1e-5 else 0.3 if name == "vision" or tools == "four_bits" else 0.05
+    tolerance = max(1e-4, noise * (20 if name == "vision" else 2))
     assert distance(result.gradients["x"], gradient.detach().numpy()) <= tolerance
     assert distance(result.gradient_tangents["x"], curvature.numpy()) <= 2 * tolerance
 
@@ -229,5 +227,4 @@ def test_the_published_quantized_minilm():
     function, protos = Function(load_model(Path(paths[0]))), [onnx.load(path) for path in paths]
     for inputs in (sentences(1, 1), sentences(1, 16), sentences(3, 60)):
         (expected,), (floats,) = (by_onnxruntime(proto, inputs) for proto in protos)
-        print(distance(function.run(inputs)["last_hidden_state"], expected), distance(expected, floats))
         assert distance(function.run(inputs)["last_hidden_state"], expected) <= distance(expected, floats) / 2

@@ -21,8 +21,8 @@ from ops import (
     composite,
     require,
 )
-from ops.core.declare import unlisted_composite, unlisted_pointwise
-from ops.core.gradient import reshaped
+from ops.core.declare import unlisted, unlisted_composite, unlisted_pointwise
+from ops.core.gradient import STEP, reshaped
 from ops.formula import formula
 from ops.graph.twins import PAIR
 from ops.library.quantization.formats import CODES, INT8, INTEGER_FORMATS, NARROW, UINT8, Format, format_of
@@ -238,17 +238,22 @@ def dequantize_linear(
     return centred * _spread(scale, dtype, x, axis, block_size)
 
 
-def _dynamic_scale(least: Values, most: Values) -> Values:
-    span = np.maximum(most, 0) - np.minimum(least, 0)
-    return np.where(span == 0, 1, span / 255)
+def _covering(x: Array) -> list[Array]:
+    """The scale and the zero point."""
+    least, most = x.min(initial=0), x.max(initial=0)
+    scale = (most - least) / 255 if most != least else np.float32(1)
+    return [np.asarray(scale), np.asarray(np.fmin(np.fmax(np.rint(-least / scale), 0), 255))]
 
 
-def _dynamic_zero(least: Values, scale: Values) -> Values:
-    return _codes(-np.minimum(least, 0) / scale, 0, low=0.0, high=255.0, clips=True)
-
-
-_SCALE = unlisted_pointwise("DynamicScale(least, most) -> Y", _dynamic_scale, no_gradient=["least", "most"])
-_ZERO = unlisted_pointwise("DynamicZeroPoint(least, scale) -> Y", _dynamic_zero, no_gradient=["least", "scale"])
+_COVERING = unlisted(
+    "DynamicRange(x: float32) -> scale: float32, zero_point: float32",
+    _covering,
+    shape=lambda x: [(), ()],
+    flops=2,
+    scratch=lambda x: 0,
+    gradient=STEP,
+    no_gradient=["x"],
+)
 
 
 @composite(
@@ -268,7 +273,6 @@ def dynamic_quantize_linear(x: Symbol) -> list[Expression]:
     y_scale: The distance between neighbouring values, or 1 if x is all 0.
     y_zero_point: The integer that stands for 0.
     """
-    least = Node("ReduceMin", x, keepdims=False)
-    scale = Node(_SCALE, least, Node("ReduceMax", x, keepdims=False))
-    zero = Node(_ZERO, least, scale)
+    scale = Node(_COVERING, x)
+    zero = scale.output(1)
     return [quantized(x / scale, zero, format_of(UINT8), clips=False), scale, Node("Cast", zero, to=UINT8)]
