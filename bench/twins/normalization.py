@@ -21,6 +21,7 @@ def _hardmax(x: Tensor) -> Tensor:
 
 
 TWINS: dict[str, Callable[..., Any]] = {
+    "MeanVarianceNormalization": lambda x, axes=(0, 2, 3): (x - x.mean(axes, True)) / (x.std(axes, False, True) + 1e-9),
     "BatchNormalization": _batch_normalization,
     "Dropout": lambda x: F.dropout(x, training=False),
     "GroupNormalization": lambda x, scale, bias, num_groups: F.group_norm(x, num_groups, scale, bias),

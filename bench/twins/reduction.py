@@ -12,6 +12,7 @@ def _reducing(function: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., 
 
 
 TWINS: dict[str, Callable[..., Any]] = {
+    "LogCumSumExp": lambda x, axis=0: torch.logcumsumexp(x, axis),
     "ArgMax": lambda x, axis=0, keepdims=True: x.argmax(axis, keepdims),
     "ArgMin": lambda x, axis=0, keepdims=True: x.argmin(axis, keepdims),
     "CumProd": lambda x, axis: x.cumprod(axis.item()),

@@ -202,8 +202,9 @@ def test_values_follow_onnxruntime_and_derivatives_the_float_network(name, tools
     (gradient,) = torch.autograd.grad(floats, x, torch.tensor(seed), create_graph=True)
     (curvature,) = torch.autograd.grad(gradient, x, torch.tensor(direction))
     noise = distance(expected, floats.detach().numpy())
-    # A value near a tie may round the other way. That must stay far below what quantizing changes.
-    assert distance(result.outputs["y"], expected) <= max(noise / 4, 1e-5)
+    # A value near a tie may round the other way. That must stay far below what quantizing changes, unless
+    # the steps are so fine that float32's own rounding meets ties everywhere.
+    assert distance(result.outputs["y"], expected) <= max(noise if tools == "sixteen_bits" else noise / 4, 1e-5)
     # Rounding moves the point, and so flips some kinks and ties.
     tolerance = max(1e-4, noise * (20 if name == "vision" else 2))
     assert distance(result.gradients["x"], gradient.detach().numpy()) <= tolerance
@@ -227,4 +228,4 @@ def test_the_published_quantized_minilm():
     function, protos = Function(load_model(Path(paths[0]))), [onnx.load(path) for path in paths]
     for inputs in (sentences(1, 1), sentences(1, 16), sentences(3, 60)):
         (expected,), (floats,) = (by_onnxruntime(proto, inputs) for proto in protos)
-        assert distance(function.run(inputs)["last_hidden_state"], expected) <= distance(expected, floats) / 2
+        assert distance(function.run(inputs)["last_hidden_state"], expected) <= distance(expected, floats) / 4
