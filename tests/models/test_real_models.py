@@ -88,6 +88,40 @@ def test_an_exported_network_agrees_with_autograd(name, dynamo, opset, tmp_path)
     assert_close(*result.gradients.values(), gradient.float().numpy())
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", ["mobilenet", "convnext", "unet"])
+def test_other_image_networks_agree_with_autograd(name, dynamo, tmp_path):
+    import torch
+
+    from bench import networks
+
+    network = getattr(networks, name)()
+    function = Function(load_model(networks.export(network, tmp_path / "model.onnx", dynamo)))
+    image = network.inputs(3)["image"]
+    seed = torch.randn(network.module(image).shape, generator=torch.Generator().manual_seed(0))
+    result = function.gradient([image.numpy()], {0: seed.numpy()})
+    network.module.double()
+    value, gradient = networks.value_and_gradient(network, {"image": image.double()}, seed.double())
+    assert_close(result.outputs[network.output], value.float().numpy())
+    # Rounding flips a few kinks, so single elements may differ.
+    assert np.linalg.norm(result.gradients["image"] - gradient.numpy()) <= 1e-2 * np.linalg.norm(gradient.numpy())
+
+
+def test_saliency_in_a_flat_border_agrees_with_autograd(tmp_path):
+    import torch
+
+    from bench import networks
+
+    network = networks.resnet18()
+    function = Function(load_model(networks.export(network, tmp_path / "model.onnx")))
+    image = torch.nn.functional.pad(network.inputs(1, 128)["image"], [48] * 4, value=0.7)
+    seed = torch.eye(1000)[:1]
+    saliency = function.gradient([image.numpy()], {0: seed.numpy()}).gradients["image"]
+    _, expected = networks.value_and_gradient(network, {"image": image}, seed)
+    border = (..., slice(0, 40), slice(None))
+    assert np.linalg.norm((saliency - expected.numpy())[border]) <= 1e-2 * np.linalg.norm(expected.numpy()[border])
+
+
 def test_the_gradient_of_resnet50_at_batch_8_fits_a_default_replica(tmp_path):
     import torch
 

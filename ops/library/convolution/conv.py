@@ -48,7 +48,7 @@ def _declared(check: Callable[..., Convolution], first: Side, second: Side, resu
 
     def method(setting: Setting, *inputs: Any, **attrs: Any) -> Method:
         chosen = check(*inputs, **attrs).method(inputs[0].dtype, setting)
-        return chosen._replace(bias=2) if len(inputs) > 2 else chosen
+        return chosen if len(inputs) > 2 else chosen._replace(bias=None)
 
     return {
         "method": None if result == "filters" else method,

@@ -1,7 +1,7 @@
 """One checked convolution: what it costs, and which method computes it."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,47 +54,46 @@ class Convolution(NamedTuple):
         piece = 2 * min(columns.piece_size(self.filters), self.flops) * most_threads(self.flops)
         by_tap = self.transposed and columns.spreads_in_two_steps(self.filters, self.axes, self.group)
         images = 2 + by_tap * self.filters[-1]
-        return itemsize * (images * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece)
+        elements = images * self._padded + 2 * math.prod(self.features) + 3 * math.prod(self.filters) + piece
+        longest_row = min(self.flops, max(self.filters[1], depthwise.LONGEST_SUM))
+        return itemsize * elements + scratch_of_rows(self.flops, longest_row)
 
     def method(self, dtype: DType, setting: Setting) -> Method:
         """The way to compute the result from the source, the filters and perhaps a bias."""
         packed = setting.stored.get(1, Packer())
-        product: Callable[[Array, Array, Packer], Array]
-        scratch, work, threads = 0, 0, most_threads(self.flops)
-        formulas = scratch_of_rows(self.flops, min(self.flops, max(self.filters[1], depthwise.LONGEST_SUM)))
         if not self.flops:
-            name, product = "zeros", lambda x, *_: np.zeros(self.result, x.dtype)
-        elif depthwise.applies(self.filters, self.group):
-            name, product, scratch = "depthwise", self._depthwise, formulas
-        elif setting.ties_matter and self._is_tiny:
-            name, product, scratch = "tiny", self._tiny, formulas
-        elif self.group == 1 and is_pointwise(self.axes):
-            source = Spec(widened(dtype), self.features if self.transposed else self.image)
-            mix = columns.channel_mixer(source, self.filters, packed, self.transposed)
-            name, product = "pointwise", lambda x, w, _: mix(x, w)
-        elif packed.is_stored and widened(dtype) == FLOAT32 and self._suits_winograd:
-            name, product = "winograd", self._winograd
-            scratch = formulas + 4 * (
-                threads * winograd.scratch(self.image[0], self.filters, self.axes) + 2 * math.prod(self.result)
-            )
-        else:
-            name, product = "columns", self._mirrored if self._gathers(packed.is_stored) else self._columns
-        # A formula treats every window alike, and so needs no help with ties.
-        unifies = setting.ties_matter and all(self.image) and name not in ("zeros", "depthwise", "tiny")
-        if unifies:
-            name += " with exact ties"
-            work = _WORK_TO_UNIFY * self.group * math.prod(self.result) // self.result[1]
-            scratch += formulas + 128 * self.group * self._padded // self.image[1] + 8 * math.prod(self.result)
+            return _with_bias(Method("zeros", lambda source, _: np.zeros(self.result, source.dtype)))
+        # A formula treats every window alike, so its ties are exact as they are.
+        if depthwise.applies(self.filters, self.group):
+            if self.transposed:
+                return _with_bias(Method("depthwise", partial(self._depthwise_transposed, packed)))
+            return Method("depthwise", partial(self._depthwise, packed))
+        if setting.ties_matter and self._is_tiny:
+            return _with_bias(Method("tiny", partial(depthwise.convolve_tiny, axes=self.axes, group=self.group)))
+        method = self._by_products(widened(dtype), packed)
+        return _with_bias(self._with_exact_ties(method) if setting.ties_matter and all(self.image) else method)
 
-        def kernel(source: Array, w: Array, bias: Array | None = None) -> Array:
-            result = product(source, w, packed)
-            if unifies:
-                ties.unify(source, result, self.axes, self.group, self.transposed)
-            if bias is not None:
-                result += bias.reshape(-1, *[1] * len(self.axes))
+    def _by_products(self, dtype: DType, packed: Packer) -> Method:
+        if self.group == 1 and is_pointwise(self.axes):
+            source = Spec(dtype, self.features if self.transposed else self.image)
+            return Method("pointwise", columns.channel_mixer(source, self.filters, packed, self.transposed))
+        batch = self.image[0]
+        if packed.is_stored and dtype == FLOAT32 and self.group == 1 and winograd.pays(batch, self.filters, self.axes):
+            pieces = most_threads(self.flops) * winograd.scratch(batch, self.filters, self.axes)
+            scratch = dtype.itemsize * (pieces + 2 * math.prod(self.result))
+            return Method("winograd", partial(self._winograd, packed), scratch)
+        return Method("columns", partial(self._mirrored if self._gathers(packed.is_stored) else self._columns, packed))
+
+    def _with_exact_ties(self, method: Method) -> Method:
+        def kernel(source: Array, w: Array) -> Array:
+            result = method.kernel(source, w)
+            ties.unify(source, result, self.axes, self.group, self.transposed)
             return result
 
-        return Method(name, kernel, scratch, work)
+        windows = self.group * math.prod(self.result) // self.result[1]
+        cells = self.group * self._padded // self.image[1]
+        scratch = method.scratch + 128 * windows + 32 * cells + 8 * math.prod(self.result)
+        return Method(f"{method.name} with exact ties", kernel, scratch, _WORK_TO_UNIFY * windows)
 
     def __call__(self, source: Array, w: Array, bias: Array | None = None) -> Array:
         return self.method(source.dtype, Setting()).kernel(source, w, bias)
@@ -113,10 +112,6 @@ class Convolution(NamedTuple):
         return few_weights and not self.transposed and len(self.axes) <= 3 and all(self.image)
 
     @property
-    def _suits_winograd(self) -> bool:
-        return self.group == 1 and winograd.pays(self.image[0], self.filters, self.axes)
-
-    @property
     def _mirror(self) -> Axes:
         return tuple(axis.mirrored() for axis in self.axes)
 
@@ -126,32 +121,41 @@ class Convolution(NamedTuple):
         cheap_to_flip = is_stored or 4 * math.prod(self.filters) < math.prod(self.features)
         return self.transposed and same_size and cheap_to_flip and self.features[1] <= 2 * self.image[1]
 
-    def _columns(self, source: Array, w: Array, packed: Packer) -> Array:
+    def _columns(self, packed: Packer, source: Array, w: Array) -> Array:
         run = columns.spread if self.transposed else columns.convolve
         return run(source, w, packed, self.axes, self.group, threads_for(self.flops))
 
-    def _mirrored(self, y: Array, w: Array, packed: Packer) -> Array:
+    def _mirrored(self, packed: Packer, y: Array, w: Array) -> Array:
         if not packed(_is_finite, w):
-            return self._columns(y, w, packed)
+            return self._columns(packed, y, w)
         return columns.convolve(y, w, packed, self._mirror, self.group, threads_for(self.flops), flipped=True)
 
-    def _depthwise(self, source: Array, w: Array, packed: Packer) -> Array:
-        if self.transposed and not packed(_is_finite, w):
-            return self._columns(source, w, packed)
-        return (depthwise.spread if self.transposed else depthwise.convolve)(
-            source, packed(depthwise.pack, w), self.axes
-        )
+    def _depthwise(self, packed: Packer, x: Array, w: Array, bias: Array | None = None) -> Array:
+        return depthwise.convolve(x, packed(depthwise.pack, w), self.axes, bias)
 
-    def _tiny(self, x: Array, w: Array, _: Packer) -> Array:
-        return depthwise.convolve_tiny(x, w, self.axes, self.group)
+    def _depthwise_transposed(self, packed: Packer, y: Array, w: Array) -> Array:
+        if not packed(_is_finite, w):
+            return self._columns(packed, y, w)
+        return depthwise.spread(y, packed(depthwise.pack, w), self.axes)
 
-    def _winograd(self, source: Array, w: Array, packed: Packer) -> Array:
+    def _winograd(self, packed: Packer, source: Array, w: Array) -> Array:
         filters, axes = packed(winograd.pack, w, self.transposed), self._mirror if self.transposed else self.axes
         result = winograd.convolve(source, filters, axes, threads_for(self.flops))
+        # Only the direct sum tells an infinity from NaN, and it overflows later.
         flat = result.ravel("K")
         if not math.isfinite(flat.dot(flat)):
-            np.copyto(result, self._columns(source, w, packed), where=~np.isfinite(result))
+            np.copyto(result, self._columns(packed, source, w), where=~np.isfinite(result))
         return result
+
+
+def _with_bias(method: Method) -> Method:
+    def kernel(source: Array, w: Array, bias: Array | None = None) -> Array:
+        result = method.kernel(source, w)
+        if bias is not None:
+            result += bias.reshape(-1, *[1] * (result.ndim - 2))
+        return result
+
+    return method._replace(kernel=kernel, bias=2)
 
 
 def _is_finite(w: Array) -> np.bool_:

@@ -3,15 +3,18 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Shape, Values, checkpoint
 from ops.formula import fused
 from ops.library.convolution.window import (
     Axes,
+    Axis,
     channels_first,
     channels_last,
     is_planar,
     new_image,
+    overlap,
     padded,
     phases,
     window_counts,
@@ -22,7 +25,7 @@ from opserve.dtypes import FLOAT64
 
 _FEWEST_CHANNELS = 8
 _MOST_TAPS = 256
-LONGEST_SUM = 2048
+LONGEST_SUM = 4096
 """The most positions that one formula sums."""
 
 
@@ -33,12 +36,12 @@ def applies(w_shape: Shape, group: int) -> bool:
 
 def pack(w: Array) -> Array:
     """The filters as (channel, *kernel), with the channels of one tap side by side in memory."""
-    return np.moveaxis(aligned(np.moveaxis(w[:, 0], 0, -1)), -1, 0)
+    return aligned(w.reshape(len(w), -1).T).T.reshape(len(w), *w.shape[2:])
 
 
 @fused
-def _weighted_sum(cells: Values, weights: Values, *, rank: int) -> Values:
-    return np.sum(cells * weights, tuple(range(-rank, 0)), keepdims=True)
+def _weighted_sum(cells: Values, weights: Values, bias: Values, *, rank: int) -> Values:
+    return np.sum(cells * weights, tuple(range(-rank, 0)), keepdims=True) + bias
 
 
 @fused
@@ -47,18 +50,38 @@ def _filtered(cells: Values, weights: Values, *, rank: int) -> Values:
 
 
 @fused
-def _wide_sum_of_products(cells: Values, features: Values, *, rank: int) -> Values:
-    return np.sum(cells * features, tuple(range(rank + 1)), FLOAT64, keepdims=True)
+def _wide_sum_of_products(cells: Values, features: Values, *, places: int) -> Values:
+    return np.sum(cells * features, tuple(range(-places - 1, -1)), FLOAT64, keepdims=True)
 
 
 def _windows(x: Array, axes: Axes) -> Array:
     return window_view(padded(channels_last(x), axes, is_planar(x)), axes)
 
 
-def convolve(x: Array, filters: Array, axes: Axes) -> Array:
+def _joins_rows(x: Array, axes: Axes) -> bool:
+    """Whether to take each padded plane as one long row, which fills the vectors.
+
+    The windows that wrap from the end of a row to the start of the next are then computed too, and thrown away.
+    """
+    plain = len(axes) == 2 and all(axis.stride == 1 for axis in axes) and bool(overlap(axes)[2])
+    return plain and is_planar(x) and x.shape[1] > 1 and 4 * axes[1].windows < 4 * axes[1].extent < 5 * axes[1].windows
+
+
+def _joined(x: Array, axes: Axes) -> Array:
+    """(image, row, column, ...) as (image, place, ...), where the rows lie a padded row apart in memory."""
+    length = (axes[0].windows - 1) * axes[1].extent + axes[1].windows
+    return as_strided(x, (len(x), length, *x.shape[3:]), (x.strides[0], *x.strides[2:]))
+
+
+def convolve(x: Array, filters: Array, axes: Axes, bias: Array | None = None) -> Array:
     """`filters` is packed."""
-    y = _weighted_sum(_windows(x, axes), filters, rank=len(axes))
-    return channels_first(y.reshape(y.shape[: x.ndim]))
+    windows, rank = _windows(x, axes), len(axes)
+    addend = np.zeros((), x.dtype) if bias is None else bias.reshape(-1, *[1] * rank)
+    if not _joins_rows(x, axes):
+        return channels_first(_weighted_sum(windows, filters, addend, rank=rank).reshape(windows.shape[: x.ndim]))
+    y = new_image((len(x), axes[0].windows, axes[1].extent, x.shape[1]), x.dtype, planar=True)[:, :, : axes[1].windows]
+    _weighted_sum(_joined(windows, axes), filters, addend, rank=rank, out=_joined(y, axes)[..., None, None])
+    return channels_first(y)
 
 
 def convolve_tiny(x: Array, w: Array, axes: Axes, group: int) -> Array:
@@ -73,7 +96,9 @@ def convolve_tiny(x: Array, w: Array, axes: Axes, group: int) -> Array:
 
 def spread(y: Array, filters: Array, axes: Axes) -> Array:
     """The adjoint of `convolve` in x. The cells of each phase of the stride gather from `y` with their own taps."""
-    planar, rank = is_planar(y), len(axes)
+    if all(axis.stride == 1 for axis in axes):
+        return convolve(y, np.flip(filters, tuple(range(1, filters.ndim))), tuple(axis.mirrored() for axis in axes))
+    planar, rank, zero = is_planar(y), len(axes), np.zeros((), y.dtype)
     x = new_image((len(y), *(axis.size for axis in axes), y.shape[1]), y.dtype, planar)
     whole, parts = phases(axes)
     if len(parts) < math.prod(min(axis.stride, axis.size) for axis in axes):
@@ -81,15 +106,32 @@ def spread(y: Array, filters: Array, axes: Axes) -> Array:
     features = padded(channels_last(y), whole, planar)
     for cells, taps, skipped, gathering in parts:
         out = x[:, *cells, :, *[None] * rank]
-        _weighted_sum(window_view(features[:, *skipped], gathering), filters[:, *taps], rank=rank, out=out)
+        _weighted_sum(window_view(features[:, *skipped], gathering), filters[:, *taps], zero, rank=rank, out=out)
     return channels_first(x)
+
+
+def _correlated(windows: Array, features: Array) -> Array:
+    """For features of (*places, channel), and windows that have the kernel's axes after those."""
+    places, rank = features.ndim - 1, windows.ndim - features.ndim
+    cells = windows.transpose(*range(features.ndim, windows.ndim), *range(features.ndim))
+    total = np.zeros((*cells.shape[:rank], features.shape[-1]), FLOAT64)
+    for cut in cuts(features.shape[:-1], LONGEST_SUM, keepdims=True):
+        checkpoint()
+        part = cells[*[slice(None)] * rank, *cut]
+        total += _wide_sum_of_products(part, features[cut], places=places).reshape(total.shape)
+    return np.moveaxis(total, -1, 0)[:, None]
 
 
 def correlate(x: Array, y: Array, axes: Axes) -> Array:
     """The adjoint of `convolve` in w."""
-    windows, features = _windows(x, axes), channels_last(y)[..., *[None] * len(axes)]
-    total = np.zeros(windows.shape[x.ndim - 1 :], FLOAT64)
-    for cut in cuts((len(x), *window_counts(axes)), LONGEST_SUM, keepdims=True):
-        checkpoint()
-        total += _wide_sum_of_products(windows[cut], features[cut], rank=len(axes)).reshape(total.shape)
-    return total[:, None]
+    windows = _windows(x, axes)
+    if _joins_rows(x, axes):
+        # Zeros silence the windows that wrap, unless those hold an infinity.
+        widened = (
+            Axis(axis.windows, 1, 1, 1, 0, 0, n)
+            for axis, n in zip(axes, (axes[0].windows, axes[1].extent), strict=True)
+        )
+        features = padded(channels_last(y), tuple(widened), planar=True)
+        if np.isfinite(total := _correlated(_joined(windows, axes), _joined(features, axes))).all():
+            return total
+    return _correlated(windows, channels_last(y))

@@ -91,6 +91,13 @@ def test_an_infinite_weight_reaches_only_the_cells_that_it_touches():
     assert y.ravel().tolist() == [np.inf] * 19 + [2]
 
 
+def test_an_infinite_cell_reaches_only_the_depthwise_weights_that_meet_it():
+    x, dy = np.ones((1, 8, 20, 20)), np.ones((1, 8, 20, 20))
+    x[0, 0, 5, 0] = np.inf
+    (dw,) = run("ConvWeightGradient", x, dy, kernel_shape=[3, 3], group=8, pads=[1] * 4)
+    assert dw[0, 0].tolist() == [[np.inf, np.inf, 361], [np.inf, np.inf, 380], [np.inf, np.inf, 361]]
+
+
 def test_a_long_weight_gradient_stays_accurate():
     x = np.full((4, 1, 1000, 1000), 0.1, FLOAT32)
     (dw,) = gradient("Conv", x, np.ones((1, 1, 1, 1), FLOAT32), wrt=[1]).gradients.values()

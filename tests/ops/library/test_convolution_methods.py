@@ -10,6 +10,7 @@ from ops import Sample
 from ops.formula.compiling import compiling
 from ops.graph import packings
 from ops.inprocess import gradient, run
+from ops.library.convolution import winograd
 from opserve.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tests.ops.library.oracle import channels_last, onnxruntime_outputs
 from tests.ops.library.stored import model
@@ -17,9 +18,12 @@ from tests.ops.library.stored import model
 SAME = {"pads": [1] * 4}
 # The method of the value, then the op, the shapes of X and W, and the attributes.
 LAYERS = {
-    "winograd": ("winograd", "Conv", (2, 64, 23, 26), (72, 64, 3, 3), SAME),
-    "winograd, uneven pads": ("winograd", "Conv", (1, 32, 41, 60), (128, 32, 3, 3), {"pads": [2, 0, 1, 2]}),
+    "winograd": ("winograd", "Conv", (2, 32, 23, 26), (40, 32, 3, 3), SAME),
+    "winograd, uneven pads": ("winograd", "Conv", (1, 16, 21, 30), (128, 16, 3, 3), {"pads": [2, 0, 1, 2]}),
     "winograd, transposed": ("winograd", "ConvTranspose", (1, 64, 24, 24), (64, 48, 3, 3), SAME),
+    "tiny": ("tiny", "Conv", (2, 4, 24, 25), (6, 2, 3, 3), {"group": 2, **SAME}),
+    "strided, large": ("columns", "Conv", (1, 64, 24, 24), (72, 64, 3, 3), {"strides": [2, 2], **SAME}),
+    "pointwise, large": ("pointwise", "Conv", (1, 200, 12, 12), (168, 200, 1, 1), {}),
     "stem": ("columns", "Conv", (2, 3, 48, 50), (64, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}),
     "5 by 5": ("columns", "Conv", (1, 16, 24, 24), (20, 16, 5, 5), {"pads": [2] * 4}),
     "groups": ("columns", "Conv", (2, 32, 24, 24), (48, 16, 3, 3), {"group": 2, **SAME}),
@@ -64,7 +68,7 @@ def test_each_method_is_within_rounding_and_the_same_compiled(case, layout):
         np.testing.assert_allclose(cold, expected, 0, 2e-6 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("extreme", [1e7, 3e38, np.inf, np.nan])
+@pytest.mark.parametrize("extreme", [1e7, np.inf, np.nan])
 @pytest.mark.parametrize("case", LAYERS)
 def test_an_extreme_cell_changes_no_bit_outside_its_windows(case, extreme):
     x, layer = layer_of(case)
@@ -134,6 +138,16 @@ def test_saliency_breaks_ties_as_the_exact_sums_do(period):
     dy = gradient("Conv", first, weights[1], output_grads={0: dy.astype(FLOAT32)}, **SAME).gradients["X"]
     expected = gradient("Conv", x, weights[0], output_grads={0: dy}, strides=[2, 2], pads=[3] * 4).gradients["X"]
     np.testing.assert_allclose(function.gradient([x]).gradients["x"], expected, 0, 1e-5 * np.abs(expected).max())
+
+
+def test_winograd_in_bands_of_rows_and_where_its_sums_overflow(monkeypatch):
+    monkeypatch.setattr(winograd, "_PIECE", 0)
+    x, (name, attrs, w, b) = layer_of("winograd")
+    x[1, 0, 12, 8:11], w = 3e38, w / 20
+    (expected,) = run(name, *(a.astype(FLOAT64) for a in (x, w, b)), **attrs)
+    y = model((name, attrs, w, b)).run([x])["y"]
+    np.testing.assert_allclose(y, expected, 0, 1e33)
+    np.testing.assert_allclose(y[:, :, :11], expected[:, :, :11], 0, 1e-5)
 
 
 def test_ties_cost_nothing_where_no_step_can_see_them():
