@@ -141,6 +141,11 @@ def known_plan(
     return plan
 
 
+def _follows_its_shape(plan: Plan) -> bool:
+    """The gradient of a scalar is a sum over the shape, which may have been folded into a constant."""
+    return not plan.draws and all(spec.shape for _, spec in plan.by_field(plan.results).get("gradients", ()))
+
+
 def get_plan(
     graph: Graph,
     wanted: Wanted,
@@ -161,7 +166,7 @@ def get_plan(
             break
         if not trace.read_data:
             plans.put(key, plan, held := trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes)
-            if not plan.draws and (place := place_of(graph, wanted, inputs, seeds, tangents)):
+            if _follows_its_shape(plan) and (place := place_of(graph, wanted, inputs, seeds, tangents)):
                 _lines.learn(place, plan, plan.program, (*plan.cost, plan.memory, plan.work), held)
         thrift *= 8
     return plan

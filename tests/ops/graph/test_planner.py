@@ -291,3 +291,10 @@ def test_an_elementwise_plan_for_a_new_shape_is_that_of_a_graph_seen_for_the_fir
             with compiling(when):
                 actual, expected = ([(y.shape, y.tobytes()) for y in plan.run([*inputs.values()])] for plan in plans)
             assert actual == expected
+
+
+@pytest.mark.parametrize(("name", "sign"), [("Add", 1), ("Sub", -1)])
+def test_the_gradient_of_a_scalar_counts_the_elements_of_each_new_shape(name, sign):
+    function = Function(graph("x k", [("Tanh", "x", "t"), (name, "t k", "y")], "y"))
+    for size in (2, 3, 4, 50):
+        assert function.gradient([normal(size), normal()]).gradients["k"] == sign * size
