@@ -181,7 +181,7 @@ def quitter(x: Array, *, out: Array) -> None:
 """
     (tmp_path / "quitter.py").write_text(source)
     with serving("--plugin", tmp_path / "quitter.py") as server, Client(server.url) as client:
-        workers = server.workers
+        workers = wait_until(lambda: server.workers)
         with pytest.raises(ServerError, match="Quitter failed with SystemExit"):
             client.op("Quitter")([-1.0])
         assert client.op("Quitter")([2.0]).tolist() == [2.0]
