@@ -67,7 +67,15 @@ class Loop:
     def _round(self, states: Sequence[int], number: int) -> Round:
         trace = self.at.trace
         slices = [trace.reshaped(sliced(trace, x, number, number + 1), item_of(trace, x).shape) for x in self.stacks]
-        return self.body(trace.constant(np.array(number, INT64)), states, slices)
+        return self._numbered(trace.constant(np.array(number, INT64)), states, slices)
+
+    def _numbered(self, number: int, states: Sequence[int], slices: Sequence[int]) -> Round:
+        """Append a round, whose random ops draw by its number."""
+        self.at.trace.rounds.append(number)
+        try:
+            return self.body(number, states, slices)
+        finally:
+            self.at.trace.rounds.pop()
 
     def _collected(self, states: Sequence[int]) -> Sequence[Spec]:
         trace = self.at.trace
@@ -88,11 +96,7 @@ class Loop:
         number = trace.placeholder(Spec(INT64, ()), chained=False)
         formals = [_formal(trace, value) for value in states]
         slices = [trace.placeholder(item_of(trace, x), chained=False) for x in self.stacks]
-        trace.rounds.append(number)
-        try:
-            goes_on, following, collected = self.body(number, formals, slices)
-        finally:
-            trace.rounds.pop()
+        goes_on, following, collected = self._numbered(number, formals, slices)
         rounds, grown = Rounds[int](trace, self.most - first), {}
         for value, formal, result in zip(states, formals, following, strict=True):
             if value not in trace.containers:

@@ -123,7 +123,7 @@ class Trace:
         self._draws += 1
         key = self.apply("Add", self.key, self.constant(np.array([0, 0, self._draws - 1], np.uint64)))
         for depth, number in enumerate(self.rounds, 1):
-            stride = self.constant(np.array([0, 0, pow(_GOLDEN, depth, 2**64)], np.uint64))
+            stride = self.constant(np.array([0, pow(_GOLDEN, depth, 2**64), 0], np.uint64))
             key = self.apply("Add", key, self.apply("Mul", self.cast(number, np.dtype(np.uint64)), stride))
         return key
 

@@ -18,6 +18,7 @@ from ops.onnx.inner import inner_types
 from ops.onnx.labels import with_numbered_labels
 from ops.onnx.nodes import add_nodes, opsets_of
 from ops.onnx.opsets import NEWEST_OPSET, NodeList
+from ops.onnx.phases import guard_phases
 from ops.onnx.skimming import skimmed_model
 from ops.onnx.tensors import READABLE, array_of, declared_of, dtype_of, narrow_types
 
@@ -95,6 +96,7 @@ def graph_of_model(model: onnx.ModelProto, path: Path, expose_internals: bool = 
     target = NodeList(weights, {*inputs, *inner})
     target.narrow = narrow_types({tensor.name: tensor for tensor in source.initializer})
     add_nodes(model, path, target, name_nodes=expose_internals)
+    guard_phases(target)
     # A weight of a type that we lack is refused only now, since the ops that we lack say more about such a model.
     for tensor in source.initializer:
         if tensor.data_type not in READABLE:

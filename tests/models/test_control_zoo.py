@@ -56,12 +56,16 @@ def exported(specimen, exporter, path):
 
 @pytest.mark.parametrize(("name", "exporter"), [(name, x) for name, exporters in EXPORTERS.items() for x in exporters])
 def test_values_agree_with_onnxruntime_and_derivatives_with_pytorch(name, exporter, tmp_path):
-    import torch
-
     from tests.models import control_zoo
 
+    assert_agrees(getattr(control_zoo, name), exporter, tmp_path)
+
+
+def assert_agrees(make, exporter, tmp_path):
+    import torch
+
     torch.manual_seed(0)
-    specimen, path = getattr(control_zoo, name)(), tmp_path / "model.onnx"
+    specimen, path = make(), tmp_path / "model.onnx"
     specimen.module.eval()
     with warnings.catch_warnings(action="ignore"):
         names = exported(specimen, exporter, path)

@@ -250,6 +250,18 @@ def test_half_precision_has_its_derivatives_through_a_loop():
         assert_near(getattr(actual, field)["w"], getattr(expected, field)["w"].astype(np.float16), 3e-2)
 
 
+@pytest.mark.parametrize("following", ["Identity(h)", "Concat <axis = 0> (h, h)"], ids=["alike", "growing"])
+def test_a_node_with_its_own_seed_draws_anew_in_each_round(following):
+    function = loaded(
+        parsed(f"""m (double[N] x) => (double[K, 1] all) <int64 n = {{4}}> {{
+        y, all = Loop(n, "", x) <body = round (int64 i, bool go, double[] h) => (bool on, double[] next, double[1] u) {{
+            {ON} u = RandomUniform <shape = [1], dtype = 11, seed = 3.0> () next = {following} }}> }}""")
+    )
+    first, second = (function.run([doubles(3)])["all"] for _ in range(2))
+    assert len(np.unique(first)) == 4
+    np.testing.assert_array_equal(first, second)
+
+
 def test_each_round_draws_anew_and_the_gradient_shares_the_draws():
     function = loaded(
         parsed(f"""m (double[N] x) => (double[N] y, double[K, N] all) <int64 n = {{4}}> {{

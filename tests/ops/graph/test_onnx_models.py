@@ -1,4 +1,4 @@
-"""ONNX's own evidence, loaded as models: the node suite beyond single nodes of our newest ops, and the light models."""
+"""ONNX's own evidence, loaded as models: every numeric case of the node suite, and the light models."""
 
 import re
 from pathlib import Path
@@ -9,46 +9,24 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from scipy.special import softmax
 
-from ops.core.registry import all_ops
-from ops.onnx.control import CONTROL_OPS
-from ops.onnx.opsets import OLDEST_OPSET
 from tests.onnx_suite import assert_matches, node_cases, tensors_of
 from tests.ops.graph.building import by_onnxruntime, loaded, value
 
-OURS = {op.name for op in all_ops() if op.onnx} | CONTROL_OPS
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
-def uses_our_ops(case):
-    nodes = case.model.graph.node
-    return all(not node.domain and node.op_type in OURS for node in nodes)
-
-
-def opset_of(case):
-    return next((entry.version for entry in case.model.opset_import if not entry.domain), 0)
-
-
-def chosen_cases():
-    """Graphs of our ops, single nodes of an older opset, and the function ops that expand to our ops."""
-    cases = [case for case in node_cases() if opset_of(case) >= OLDEST_OPSET]
-    expanded = {
-        case.name.partition("_expanded")[0] for case in cases if "_expanded" in case.name and uses_our_ops(case)
-    }
-    for case in cases:
-        first, *others = case.model.graph.node
-        if not uses_our_ops(case):
-            if case.name in expanded and not others:
-                yield case
-        elif (
-            others or first.op_type in CONTROL_OPS or opset_of(case) < onnx.defs.get_schema(first.op_type).since_version
-        ):
-            yield case
+def is_numeric(case):
+    """All but images, text, optimizers and opset 1. `node_cases` has left out other dtypes and random draws."""
+    opsets = {entry.domain: entry.version for entry in case.model.opset_import}
+    ops = {node.op_type for node in case.model.graph.node}
+    return not (
+        "ai.onnx.preview.training" in opsets or opsets.get("") == 1 or ops & {"ImageDecoder", "TfIdfVectorizer"}
+    )
 
 
 def cases_named(pattern):
-    return pytest.mark.parametrize(
-        "case", [case for case in chosen_cases() if re.search(pattern, case.name)], ids=lambda case: case.name
-    )
+    cases = [case for case in node_cases() if is_numeric(case) and re.search(pattern, case.name)]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 # The stored results of these two kinds are not what their graphs give, so each has a test of its own.

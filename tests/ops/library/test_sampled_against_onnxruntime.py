@@ -119,6 +119,18 @@ def test_one_sided_transforms_undo_each_other(length):
     np.testing.assert_allclose(run("DFT", spectrum, length, onesided=True, inverse=True)[0], x, atol=1e-13)
 
 
+def test_the_phase_of_an_empty_bin_is_zero():
+    nodes = [
+        helper.make_node("DFT", ["x"], ["spectrum"], onesided=1),
+        helper.make_node("Split", ["spectrum"], ["real", "imaginary"], axis=-1, num_outputs=2),
+        helper.make_node("Div", ["imaginary", "real"], ["ratio"]),
+        helper.make_node("Atan", ["ratio"], ["y"]),
+    ]
+    x = np.float32([[1, 1, 1, 1], [2, 1, 0, 0]])[..., None]
+    phases = loaded(model(nodes, ["x"], ["y"])).run([x])["y"][..., 0]
+    np.testing.assert_allclose(phases, np.angle(np.fft.rfft(x[..., 0])), 1e-6)
+
+
 def test_a_sample_outside_an_image_is_zero_whatever_the_image_holds():
     image, grid = np.full((1, 1, 2, 2), np.inf), np.array([[[[5.0, 0], [np.inf, 0], [0, -1e30]]]])
     result = gradient("GridSample", image, grid)

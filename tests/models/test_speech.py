@@ -1,0 +1,72 @@
+"""Two published speech synthesizers against onnxruntime. Their lengths come from their own predictions."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from ops.graph.wanted import Wanted
+from ops.inprocess import Function
+from ops.onnx.loading import load_model
+from tests.ops.graph.building import by_onnxruntime, loaded
+
+pytestmark = pytest.mark.models
+
+
+def downloaded(repository, file):
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(repository, file)
+
+
+def assert_close(actual, expected, tolerance):
+    np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max(), strict=True)
+
+
+@pytest.fixture(scope="module")
+def piper():
+    return onnx.load(downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+
+
+def phonemes(count, noise):
+    ids = np.random.default_rng(count).integers(14, 60, (1, count))
+    return {"input": ids, "input_lengths": np.array([count]), "scales": np.float32([noise, 1, noise])}
+
+
+def test_piper_without_its_noise_agrees_with_onnxruntime(piper):
+    function = loaded(piper)
+    for inputs in (phonemes(5, noise=0), phonemes(21, noise=0)):
+        assert_close(function.run(inputs)["output"], by_onnxruntime(piper, inputs)[0], 1e-3)
+
+
+def test_piper_speaks_anew_unless_seeded_and_has_a_gradient_for_that_draw(piper):
+    fresh, inputs = loaded(piper), phonemes(9, noise=0.7)
+    assert not np.array_equal(fresh.run(inputs)["output"], fresh.run(inputs)["output"])
+    seeded, step = Function(fresh.graph, seed=1), np.float32([2e-3, 0, 0])
+    sound = seeded.run(inputs)["output"]
+    result = seeded.gradient(inputs, {"output": sound}, ["scales"])
+    assert_close(result.outputs["output"], sound, 1e-3)
+    after, before = (seeded.run(inputs | {"scales": inputs["scales"] + side * step})["output"] for side in (1, -1))
+    assert result.gradients["scales"][0] == pytest.approx(((after - before) * sound).sum() / (2 * step[0]), rel=0.05)
+
+
+def test_kokoro_agrees_with_onnxruntime_but_for_the_phases_of_rounding_errors():
+    """It takes the phase of every bin of a spectrum, even of those that hold only noise.
+
+    So the spectrum is compared, and then the sound that comes of onnxruntime's spectrum.
+    """
+    path = downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    proto, spectrum = onnx.load(path), "/decoder/decoder/generator/STFT_output_0"
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(spectrum))
+    inputs = {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]]),
+        "style": (0.1 * np.random.default_rng(0).standard_normal((1, 256))).astype(np.float32),
+        "speed": np.float32([1]),
+    }
+    expected_sound, expected_spectrum = by_onnxruntime(proto, inputs)
+    graph = load_model(Path(path), expose_internals=True)
+    own = Function(graph).answer(Wanted(outputs=("waveform", spectrum)), inputs).outputs
+    assert_close(own[spectrum], expected_spectrum, 1e-2)
+    assert np.corrcoef(own["waveform"], expected_sound)[0, 1] > 0.9
+    assert_close(Function(graph).run(inputs | {spectrum: expected_spectrum})["waveform"], expected_sound, 1e-3)
