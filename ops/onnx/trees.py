@@ -7,7 +7,7 @@ import numpy as np
 
 from opserve.dtypes import FLOAT32, INT32, INT64, Array
 
-_MODES = [f"BRANCH_{name}".encode() for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")]
+_MODES = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")]
 _MEMBER = 6
 # For each mode, whether its test holds for a feature that is below the split, equal to it, above it, or NaN.
 _HOLDS = np.array(
@@ -104,7 +104,7 @@ def forest_by_ids(attrs: Mapping[str, Any], voter: str) -> Forest:
             raise LookupError("No node has that id.")
         return found
 
-    numbered = {name: mode for mode, name in enumerate(_MODES[:_MEMBER])} | {b"LEAF": -1}
+    numbered = {name: mode for mode, name in enumerate(_MODES[:_MEMBER])} | {"LEAF": -1}
     modes = np.array([numbered[name] for name in attrs["nodes_modes"]])
     inner: Array = modes >= 0
     number = np.where(inner, np.cumsum(inner) - 1, -np.cumsum(~inner, dtype=INT64))
