@@ -112,6 +112,62 @@ def test_values_and_gradients(case):
     check(*calling(*case))
 
 
+def by_standard_ops(nodes, inputs):
+    feeds = {f"x{k}": x for k, x in enumerate(inputs)}
+    return by_onnxruntime(model(nodes, [*feeds], ["y"], opset=21), feeds)[0]
+
+
+LAST_TO_FIRST, FIRST_TO_LAST = {"perm": [0, 3, 1, 2]}, {"perm": [0, 2, 3, 1]}
+ONLY_ON_A_GPU = [
+    ("BiasAdd", [TOKENS[0], noise(8), TOKENS[1]], {}, [node("Sum", "x0 x1 x2", "y")]),
+    (
+        "BiasSplitGelu",
+        [TOKENS[0], noise(8)],
+        {},
+        [
+            node("Add", "x0 x1", "a"),
+            node("Split", "a", "b c", axis=2, num_outputs=2),
+            node("Gelu", "c", "d"),
+            node("Mul", "b d", "y"),
+        ],
+    ),
+    (
+        "GemmFastGelu",
+        PROJECTION,
+        {},
+        [node("MatMul", "x0 x1", "a"), node("Add", "a x2", "b"), node("Gelu", "b", "y", approximate="tanh")],
+    ),
+    (
+        "NhwcConv",
+        [noise(1, 4, 5, 3), noise(2, 2, 3, 3)],
+        {},
+        [
+            *[node("Transpose", f"x{k}", f"t{k}", **LAST_TO_FIRST) for k in range(2)],
+            node("Conv", "t0 t1", "a"),
+            node("Transpose", "a", "y", **FIRST_TO_LAST),
+        ],
+    ),
+    (
+        "GroupNorm",
+        [noise(2, 3, 3, 4), noise(4), noise(4)],
+        {"groups": 2, "activation": 1},
+        [
+            node("Transpose", "x0", "a", **LAST_TO_FIRST),
+            node("GroupNormalization", "a x1 x2", "b", num_groups=2),
+            node("Sigmoid", "b", "c"),
+            node("Mul", "b c", "d"),
+            node("Transpose", "d", "y", **FIRST_TO_LAST),
+        ],
+    ),
+]
+
+
+@pytest.mark.parametrize(("op", "inputs", "attrs", "nodes"), ONLY_ON_A_GPU, ids=[case[0] for case in ONLY_ON_A_GPU])
+def test_ops_for_a_gpu_equal_what_they_fuse(op, inputs, attrs, nodes):
+    proto, feeds = calling(op, inputs, attrs)
+    np.testing.assert_allclose(loaded(proto).run(feeds)["y"], by_standard_ops(nodes, inputs), 1e-4, 1e-5, strict=True)
+
+
 def test_packed_queries_keys_and_values_are_as_separate_ones():
     """onnxruntime has these forms only on a GPU."""
     (expected,) = by_onnxruntime(*calling("MultiHeadAttention", TOKENS, TWO))

@@ -251,6 +251,22 @@ def test_a_dynamically_quantized_lstm(direction, ways, lengths, own):
         np.testing.assert_allclose(ours, theirs, 0, 1e-5 if lengths is None else 1e-2, strict=True)
 
 
+def test_quantized_embeddings():
+    ids, mask = np.int32([[1, 4, 0], [2, 2, 3]]), np.int32([[1, 1, 1], [1, 1, 0]])
+    tensors = [codes(5, 4), codes(3, 4), codes(2, 4), codes(4), codes(4)]
+    proto, feeds = microsoft("QEmbedLayerNormalization", [ids, mask, *tensors, mask, *abs(normal(5)), *codes(5)])
+    proto.graph.node[0].output.append("lengths")
+    proto.graph.output.append(value("lengths", np.int32))
+    for ours, theirs in zip(loaded(proto).run(feeds).values(), by_onnxruntime(proto, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, strict=True)
+
+
+def test_a_quantized_mean():
+    x = codes(4, 7)
+    proto, feeds = microsoft("QLinearReduceMean", [x, SCALE, ZERO, SCALE, ZERO], np.uint8, axes=[1], keepdims=0)
+    np.testing.assert_array_equal(loaded(proto).run(feeds)["y"], x.mean(1).round())
+
+
 def test_a_form_that_is_not_supported_is_named():
     op, inputs, attrs = n_bits(4, None)
     for extra, words in (({"weight_prepacked": 1}, "packed for a GPU"), ({"novel": 1}, "novel")):
