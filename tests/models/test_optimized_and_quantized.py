@@ -205,8 +205,9 @@ def test_values_follow_onnxruntime_and_derivatives_the_float_network(name, tools
     # A value near a tie may round the other way. That must stay far below what quantizing changes, unless
     # the steps are so fine that float32's own rounding meets ties everywhere.
     assert distance(result.outputs["y"], expected) <= max(noise if tools == "sixteen_bits" else noise / 4, 1e-5)
-    # Rounding moves the point, and so flips some kinks and ties.
-    tolerance = max(1e-4, noise * (20 if name == "vision" else 2))
+    # Rounding moves the point, and flips a share of the kinks and ties that is proportional to the noise. Each flip
+    # changes a whole element, so their norm goes as the root.
+    tolerance = 1e-4 if noise < 1e-5 else 2 * (noise**0.5 if name == "vision" else noise)
     assert distance(result.gradients["x"], gradient.detach().numpy()) <= tolerance
     assert distance(result.gradient_tangents["x"], curvature.numpy()) <= 2 * tolerance
 
