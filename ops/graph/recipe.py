@@ -1,12 +1,14 @@
 """The expressions that an op's rule gives, turned into steps of a trace."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ops.core.call import Call, input_ports
 from ops.core.errors import KernelError, OpError
-from ops.core.gradient import Expression, Node, NodeOutput, Wire
+from ops.core.gradient import KEY, Expression, Node, NodeOutput, Wire
 from ops.core.registry import op_of
 from ops.core.schema import Op
 from ops.graph.graph import Origin
@@ -105,3 +107,29 @@ class Emitter:
         if not 0 <= index < len(self._emitted[node]):
             raise self._recipe.fault(f"{op_of(node).name} has no output {index}.", self._origin)
         return self._emitted[node][index]
+
+
+def expansion(
+    trace: "Trace", recipe: Recipe, call: Call, inputs: Sequence[int | None], origin: Origin
+) -> tuple[int, ...]:
+    """Append the recipe of the call's decomposition, and give its outputs."""
+    op, ports = call.op, input_ports(call.op, len(inputs))
+
+    @functools.cache
+    def wired(wire: Wire) -> int | None:
+        if wire == KEY and op.composite:
+            return trace.next_key()
+        if wire.role != "I" or not 0 <= wire.index < len(inputs):
+            raise recipe.fault(f"The call has no {wire}.", origin)
+        if (value := inputs[wire.index]) is None:
+            return None
+        value = trace.stopped(value) if ports[wire.index].no_gradient else value
+        return value if op.moves_data else trace.widened(value)
+
+    emit, results = Emitter(trace, recipe, wired, origin.inside(op)), []
+    for expression, spec in zip(recipe.expressions, call.outputs, strict=True):
+        if (value := emit(expression)) is None or trace.specs[value].shape != spec.shape:
+            given = "None" if value is None else f"the shape {list(trace.specs[value].shape)}"
+            raise recipe.fault(f"{op.name} gave {given}, but its rule says {list(spec.shape)}.", origin)
+        results.append(trace.cast(value, spec.dtype))
+    return tuple(results)

@@ -1,6 +1,5 @@
 """Type and shape inference over a graph, computing just the values that a shape depends on."""
 
-import functools
 from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +7,13 @@ import numpy as np
 
 from ops.core.call import Call, input_ports
 from ops.core.errors import OpError, quoted
-from ops.core.gradient import KEY, Wire
 from ops.core.registry import find
 from ops.core.schema import Op
 from ops.core.seeds import Seed
 from ops.core.spec import Shape, Spec, Tensor, Untyped, spec_of
 from ops.graph.graph import Graph, Origin
 from ops.graph.marks import MARK, STOP
-from ops.graph.recipe import Emitter, Recipe
+from ops.graph.recipe import Recipe, expansion
 from ops.graph.twins import PAIR, add_with_twins
 from ops.runtime.budget import Budget, checkpoint
 from opserve.dtypes import BOOL, FLOAT64, INT64, MAX_RANK, Array, DType, widened
@@ -115,7 +113,7 @@ class Trace:
         if isinstance(given, np.ndarray | Spec):
             self.settle(value, given.dtype)
 
-    def _next_key(self) -> int:
+    def next_key(self) -> int:
         """Each call that draws has a key of its own, so no two are merged."""
         if self.key is None:
             self.key = self.fresh()
@@ -302,34 +300,14 @@ class Trace:
 
     def expand(self, call: Call, inputs: Sequence[int | None], origin: Origin) -> tuple[int, ...]:
         """Append the steps of the call's decomposition. Half precision is widened for them, and rounded once."""
-        op = call.op
         if not call.written:
             return tuple(self.filled(spec, 0) for spec in call.outputs)
         if call not in self._recipes:
             try:
-                self._recipes[call] = Recipe(call.decomposed(), f"the decomposition of {op.name}")
+                self._recipes[call] = Recipe(call.decomposed(), f"the decomposition of {call.op.name}")
             except OpError as error:
                 raise origin.blame(error)  # noqa: B904
-        recipe, ports = self._recipes[call], input_ports(op, len(inputs))
-
-        @functools.cache
-        def wired(wire: Wire) -> int | None:
-            if wire == KEY and op.composite:
-                return self._next_key()
-            if wire.role != "I" or not 0 <= wire.index < len(inputs):
-                raise recipe.fault(f"The call has no {wire}.", origin)
-            if (value := inputs[wire.index]) is None:
-                return None
-            value = self.stopped(value) if ports[wire.index].no_gradient else value
-            return value if op.moves_data else self.widened(value)
-
-        emit, results = Emitter(self, recipe, wired, origin.inside(op)), []
-        for expression, spec in zip(recipe.expressions, call.outputs, strict=True):
-            if (value := emit(expression)) is None or self.specs[value].shape != spec.shape:
-                given = "None" if value is None else f"the shape {list(self.specs[value].shape)}"
-                raise recipe.fault(f"{op.name} gave {given}, but its rule says {list(spec.shape)}.", origin)
-            results.append(self.cast(value, spec.dtype))
-        return tuple(results)
+        return expansion(self, self._recipes[call], call, inputs, origin)
 
     def _call(
         self,
