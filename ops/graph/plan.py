@@ -280,9 +280,9 @@ def _cost(steps: Sequence[Step], trace: Trace, weights: Container[int]) -> Cost:
     read = {value for step in steps for value in step.inputs}
     parameters = {
         value
-        for call, values, _, _ in (*steps, *trace.composites)
+        for call, values, _, origin in (*steps, *trace.composites)
         for port, value in zip(input_ports(call.op, len(values)), values, strict=True)
-        if value is not None and value in read and (port.parameter or value in weights)
+        if value is not None and value in read and ((port.parameter and not origin.within) or value in weights)
     }
     calls = Counter(step.call for step in steps).items()
     return Cost(

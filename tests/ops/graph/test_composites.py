@@ -77,3 +77,8 @@ def test_errors_name_the_composite():
     assert refused.value.loc == ()
     with pytest.raises(KernelError, match=r"shape \[1\], but its rule says \[2\].*decomposition of Wrong"):
         called(composite("Wrong(X) -> Y", lambda x: Node("ReduceSum", x))).run([normal(2)])
+
+
+def test_parameters_count_once_however_the_parts_pass_them_on():
+    op = composite("Sloped(X, A) -> Y", lambda x, a: Node("PRelu", x, Node("Abs", a)), params=["A"])
+    assert called(op, 2).plan([normal(4, 3), normal(3)]).cost.params_bytes == 12
