@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from scipy.signal import spectrogram
 
 from ops.graph.wanted import Wanted
 from ops.inprocess import Function
@@ -43,18 +44,21 @@ def test_piper_without_its_noise_agrees_with_onnxruntime(piper):
 def test_piper_speaks_anew_unless_seeded_and_has_a_gradient_for_that_draw(piper):
     fresh, inputs = loaded(piper), phonemes(9, noise=0.7)
     assert not np.array_equal(fresh.run(inputs)["output"], fresh.run(inputs)["output"])
-    seeded, step = Function(fresh.graph, seed=1), np.float32([2e-3, 0, 0])
+    seeded, step = Function(fresh.graph, seed=1), np.float32([1e-4, 0, 0])
     sound = seeded.run(inputs)["output"]
-    result = seeded.gradient(inputs, {"output": sound}, ["scales"])
+    result = seeded.gradient(inputs, {"output": sound}, ["scales"], tangents={"scales": step})
     assert_close(result.outputs["output"], sound, 1e-3)
     after, before = (seeded.run(inputs | {"scales": inputs["scales"] + side * step})["output"] for side in (1, -1))
-    assert result.gradients["scales"][0] == pytest.approx(((after - before) * sound).sum() / (2 * step[0]), rel=0.05)
+    change = result.tangents["output"]
+    assert np.linalg.norm((after - before) / 2 - change) < 0.1 * np.linalg.norm(change)
+    assert result.gradients["scales"] @ step == pytest.approx((change * sound).sum(), rel=1e-2)
 
 
 def test_kokoro_agrees_with_onnxruntime_but_for_the_phases_of_rounding_errors():
     """It takes the phase of every bin of a spectrum, even of those that hold only noise.
 
-    So the spectrum is compared, and then the sound that comes of onnxruntime's spectrum.
+    So onnxruntime's own sound changes with its level of optimization. Ours is held to the same spectrum and loudness,
+    and to the same sound once it is given onnxruntime's spectrum.
     """
     path = downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     proto, spectrum = onnx.load(path), "/decoder/decoder/generator/STFT_output_0"
@@ -68,5 +72,6 @@ def test_kokoro_agrees_with_onnxruntime_but_for_the_phases_of_rounding_errors():
     graph = load_model(Path(path), expose_internals=True)
     own = Function(graph).answer(Wanted(outputs=("waveform", spectrum)), inputs).outputs
     assert_close(own[spectrum], expected_spectrum, 1e-2)
-    assert np.corrcoef(own["waveform"], expected_sound)[0, 1] > 0.9
+    levels = [np.log(spectrogram(x[0], nperseg=512)[2]).ravel() for x in (own["waveform"], expected_sound)]
+    assert np.corrcoef(*levels)[0, 1] > 0.95
     assert_close(Function(graph).run(inputs | {spectrum: expected_spectrum})["waveform"], expected_sound, 1e-3)

@@ -6,7 +6,6 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from ops import OpError
-from tests.onnx_suite import assert_matches, node_cases, tensors_of
 from tests.ops.graph.building import by_onnxruntime, loaded, model, node, normal, value
 
 RNG = np.random.default_rng(0)
@@ -191,16 +190,6 @@ def test_an_input_of_the_wrong_shape_is_the_callers_fault(case):
                 function.run(feeds | {name: wrong})
             except OpError as error:
                 assert type(error) is OpError, f"{name} of shape {wrong.shape}: {error}"
-
-
-@pytest.mark.parametrize(
-    "case",
-    [case for case in node_cases() if case.model.graph.node[0].op_type == "FlexAttention"],
-    ids=lambda case: case.name,
-)
-def test_flex_attention_of_the_node_suite(case):
-    for inputs, expected in case.data_sets:
-        assert_matches([*loaded(case.model).run(tensors_of(inputs)).values()], tensors_of(expected), case)
 
 
 def test_the_first_attention_broadcasts_its_mask_along_the_keys():

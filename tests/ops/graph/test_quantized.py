@@ -11,24 +11,14 @@ from ops import OpError
 from ops.graph.model import ModelError
 from ops.inprocess import Function, run
 from ops.onnx.loading import load_model
-from tests.onnx_suite import assert_matches, node_cases, tensors_of
 from tests.ops.graph.building import by_onnxruntime, graph, loaded, model, node, normal, save, value
 
 RNG = np.random.default_rng(0)
 SCALE, ZERO = np.float32(0.05), np.uint8(120)
-OPS = {"QuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "Pack"}
 
 
 def codes(*shape, dtype=np.uint8):
     return RNG.integers(0, 256, shape).astype(dtype)
-
-
-@pytest.mark.parametrize(
-    "case", [case for case in node_cases() if case.model.graph.node[0].op_type in OPS], ids=lambda case: case.name
-)
-def test_case_of_the_node_suite_as_a_model(case):
-    for inputs, expected in case.data_sets:
-        assert_matches([*loaded(case.model).run(tensors_of(inputs)).values()], tensors_of(expected), case)
 
 
 @pytest.mark.parametrize("depth", [258, 259, 3001, 40_000])

@@ -119,15 +119,21 @@ def test_one_sided_transforms_undo_each_other(length):
     np.testing.assert_allclose(run("DFT", spectrum, length, onesided=True, inverse=True)[0], x, atol=1e-13)
 
 
-def test_the_phase_of_an_empty_bin_is_zero():
+def test_the_phase_of_an_empty_or_real_bin_is_that_of_atan2():
     nodes = [
         helper.make_node("DFT", ["x"], ["spectrum"], onesided=1),
         helper.make_node("Split", ["spectrum"], ["real", "imaginary"], axis=-1, num_outputs=2),
         helper.make_node("Div", ["imaginary", "real"], ["ratio"]),
-        helper.make_node("Atan", ["ratio"], ["y"]),
+        helper.make_node("Atan", ["ratio"], ["angle"]),
+        helper.make_node("Greater", ["imaginary", "zero"], ["upper"]),
+        helper.make_node("Where", ["upper", "pi", "minus_pi"], ["turn"]),
+        helper.make_node("Add", ["angle", "turn"], ["turned"]),
+        helper.make_node("Less", ["real", "zero"], ["left"]),
+        helper.make_node("Where", ["left", "turned", "angle"], ["y"]),
     ]
-    x = np.float32([[1, 1, 1, 1], [2, 1, 0, 0]])[..., None]
-    phases = loaded(model(nodes, ["x"], ["y"])).run([x])["y"][..., 0]
+    x = np.float32([[1, 1, 1, 1], [2, 1, 0, 0], [-2, -1, 0, 0]])[..., None]
+    constants = dict(zip(["zero", "pi", "minus_pi"], np.float32([0, np.pi, -np.pi]), strict=True))
+    phases = loaded(model(nodes, ["x"], ["y"], constants)).run([x])["y"][..., 0]
     np.testing.assert_allclose(phases, np.angle(np.fft.rfft(x[..., 0])), 1e-6)
 
 
