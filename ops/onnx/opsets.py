@@ -22,6 +22,10 @@ class NodeList:
 
     def __init__(self, weights: dict[str, Array], taken: set[str]) -> None:
         self.nodes: list[NamedNode] = []
+        self.outermost = self.nodes
+        """The model's own nodes, even while `nodes` are those of an inner graph."""
+        self.derived: set[str | None] = set()
+        """Names among those that are known to follow from weights alone."""
         self.weights = weights
         self.narrow: dict[str, int] = {}
         """ONNX's number for the type of each weight that is held in a wider dtype."""

@@ -21,6 +21,10 @@ def _quantize(w: Writer, x: Name, scale: Name, zero: Name = None, **attrs: Any) 
     return w(QUANTIZE_TO_FLOAT if target and target.held_as == FLOAT32 else "QuantizeLinear", x, scale, zero, **attrs)
 
 
+def _dequantize(w: Writer, *inputs: Name, **attrs: Any) -> str:
+    return w("DequantizeLinear", *inputs, **attrs)
+
+
 def _product(op: str, places: tuple[int, int], side: Side, w: Writer, *inputs: Name, **attrs: Any) -> str:
     """`places` are those of the second factor and its zero point among the inputs."""
     codes, zero = places
@@ -234,7 +238,7 @@ def _gather_blocks(
 
 
 _MICROSOFT: dict[str, Spelling] = {
-    "DequantizeLinear": lambda w, *inputs, **attrs: w("DequantizeLinear", *inputs, **attrs),
+    "DequantizeLinear": _dequantize,
     "DynamicQuantizeLSTM": _dynamic_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "GatherBlockQuantized": _gather_blocks,
@@ -261,6 +265,7 @@ _MICROSOFT: dict[str, Spelling] = {
 }
 SPELLINGS: dict[str, Spelling] = {
     "ConvInteger": functools.partial(_product, "ConvInteger", (1, 3), "filters"),
+    "DequantizeLinear": _dequantize,
     "MatMulInteger": _matmul_integer,
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": functools.partial(_product, "QLinearMatMul", (3, 5), "columns"),

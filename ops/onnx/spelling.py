@@ -101,4 +101,7 @@ def add_spelled(node: NamedNode, spelling: Spelling, target: NodeList) -> None:
             names[results[index]] = output
     for made in writer.nodes:
         reads, writes = ([names.get(name, name) for name in side] for side in (made.inputs, made.outputs))
-        target.nodes.append(made._replace(inputs=reads, outputs=writes))
+        # Only the model's own nodes are folded, so those that prepare a weight leave a branch or a loop's body.
+        is_derived = all(not name or name in target.weights or name in target.derived for name in reads)
+        target.derived.update(writes if is_derived else ())
+        (target.outermost if is_derived else target.nodes).append(made._replace(inputs=reads, outputs=writes))

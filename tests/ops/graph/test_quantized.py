@@ -86,6 +86,21 @@ def test_derivatives_follow_integers_that_a_loop_carries():
     np.testing.assert_allclose(result.gradients["x"], [8, 0], 1e-6)
 
 
+def test_a_branchs_weights_are_dequantized_on_loading():
+    steps = [node("DequantizeLinear", "w s z", "floats"), node("MatMul", "x floats", "product")]
+    branch, weights = (
+        helper.make_graph(steps, "branch", [], [value("product")]),
+        {"w": codes(100, 90), "s": SCALE, "z": ZERO},
+    )
+    choice = node("If", "flag", "y", then_branch=branch, else_branch=branch)
+    inside, plain = (
+        loaded(model(nodes, ["x"], [y], weights | {"flag": True})) for nodes, y in (([choice], "y"), (steps, "product"))
+    )
+    x = normal(2, 100)
+    assert inside.plan([x]).cost.flops == plain.plan([x]).cost.flops == 2 * 2 * 100 * 90
+    np.testing.assert_array_equal(inside.run([x])["y"], plain.run([x])["product"])
+
+
 def test_integers_wrap_though_their_twin_would_not():
     proto, x = between([node("Add", "q q", "r")]), np.float32([0.1, 3])
     np.testing.assert_array_equal(loaded(proto).run([x])["y"], by_onnxruntime(proto, {"x": x})[0])
