@@ -79,6 +79,7 @@ class Settings(BaseSettings):
     compile: bool = Field(True, description="Compile formulas that run often. Without it NumPy runs them all.")
     models: DirectoryPath | None = Field(None, description="A folder of ONNX models to load.")
     watch: bool = Field(False, description="Reload the models when their folder changes.")
+    batch: bool = Field(False, description="Run waiting requests for one model and question together.")
     plugin: Annotated[list[FilePath], NoDecode, BeforeValidator(_split_commas)] = Field(
         [], description="Python files that declare more ops, separated by commas."
     )

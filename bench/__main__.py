@@ -17,7 +17,7 @@ if sys.argv[1:2] != ["--prepared"]:
 for variable in TUNED_ALLOCATOR:
     del os.environ[variable]
 
-from bench import callers, chain, derivatives, models, results, scaling, sweep, throughput, weights  # noqa: E402
+from bench import batching, callers, chain, derivatives, models, results, scaling, sweep, throughput, weights  # noqa: E402
 from bench.results import Result  # noqa: E402
 
 OUTPUT = Path("build/bench")
@@ -54,6 +54,7 @@ def _on_each(measure: Callable[[int], Iterator[Result]]) -> Callable[[], Iterato
 
 PARTS = {
     "http": _on_each(throughput.measure),
+    "batching": batching.measure,
     "client": _on_each(callers.python_client),
     "command": callers.command_line,
     "start": _on_each(callers.start),

@@ -77,6 +77,7 @@ def serve(
     workers: Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one for each CPU]")] = None,
     models: Annotated[Path | None, Option(metavar="DIR", help="A folder of ONNX models to load.")] = None,
     watch: Annotated[bool | None, Option("--watch", help="Reload the models when their folder changes.")] = None,
+    batch: Annotated[bool | None, Option("--batch", help="Run waiting requests for a model together.")] = None,
     plugin: Plugins = None,
     expose_internals: Annotated[
         bool | None, Option("--expose-internals", help="Let callers name a model's weights and inner values.")
@@ -98,6 +99,7 @@ def serve(
         workers=workers,
         models=models,
         watch=watch,
+        batch=batch,
         plugin=plugin or None,
         expose_internals=expose_internals,
         no_auth=no_auth,

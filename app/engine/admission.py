@@ -122,6 +122,14 @@ class Loan:
             self.work = work
         return True
 
+    def try_keep(self, amount: int) -> bool:
+        """Hold memory for waiting in a batch. It is charged as a body is, or the batch might wait for it."""
+        if amount > FREE_BYTES:
+            if not self._admission.bodies.try_take(amount):
+                return False
+            self.body += amount
+        return True
+
     def repay(self) -> None:
         if self.body:
             self._admission.bodies.give(self.body)

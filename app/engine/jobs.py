@@ -52,6 +52,10 @@ class Job:
     models: Mapping[str, Model] | None = None
     """Those that are nodes of the graph."""
 
+    @property
+    def runs_model(self) -> bool:
+        return bool(self.models or self.graph.declared)
+
     def feeds(self) -> list[Given]:
         return [*self.inputs.values(), *self.seeds.values(), *self.tangents.values()]
 
@@ -68,20 +72,21 @@ class Job:
             if error.code != "data_needed" or not self.undecoded:
                 raise
         # A shape turns out to depend on data.
-        names = list(self.inputs)
-        for index, loc in self.undecoded.items():
-            self.inputs[names[index]] = read_tensor(self.sent[index], loc)
-        self.undecoded = {}
+        self.decoded()
         return self.plan(budget)
 
     def run(self, plan: Plan) -> list[Array]:
         """The results, field by field. The job owns its inputs, and may overwrite them."""
         if self.verb == "plan":
             return []
-        feeds = self.feeds()
+        return plan.run(self.decoded(), overwrite=True, seed=self.seed)
+
+    def decoded(self) -> list[Given]:
+        """The feeds, each with its data."""
         for index, loc in self.undecoded.items():
-            feeds[index] = read_tensor(self.sent[index], loc)
-        return plan.run(feeds, overwrite=True, seed=self.seed)
+            self.inputs[list(self.inputs)[index]] = read_tensor(self.sent[index], loc)
+        self.undecoded = {}
+        return self.feeds()
 
     def drawn(self, plan: Plan) -> dict[str, int]:
         """What the reply says of the seed: nothing, unless something is drawn."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from app.engine.admission import FREE_BYTES, Admission, Loan, Pool, overloaded
+from app.engine.batches import Question, Seat
 from app.engine.jobs import Job
 from app.settings import MIB, Settings
 from ops.core.errors import LimitError, OpError
@@ -29,6 +30,8 @@ INLINE_WORK = 100_000_000
 # Some 20 milliseconds. A job that needs more takes a long lane, so that small ones never wait behind it.
 QUICK_WORK = 10**9
 QUICK_MEMORY = 16 * MIB
+# What the requests of one batch may need if each ran alone. Only quick ones are batched, since others wait for them.
+BATCH_WORK = 16 * QUICK_WORK
 
 # Planning is charged by the processor's time, but first by an estimate, which is made for each input and output of a
 # node, without and with its gradient.
@@ -64,12 +67,19 @@ class Request(Protocol[Answer]):
     def read(self, claim: Callable[[int], None]) -> tuple[Job, ResultWriter[Answer]]:
         """May be called again. `claim` is told of each further amount of memory before it is taken."""
 
-    def repeats(self, job: Job, plan: Plan, write: Callable[[list[Array]], Answer], reply_bytes: int) -> None:
-        """Told, before the job runs, that it has been planned before and is small enough for the event loop."""
+    def repeats(
+        self, job: Job, plan: Plan, write: Callable[[list[Array]], Answer], reply_bytes: int, question: Question | None
+    ) -> None:
+        """Told, before the job runs, that it has been planned before, and is small or may run in a batch."""
 
 
 class _Outgrown(BaseException):
     """No Exception, so that it passes the handlers around an op's rules."""
+
+
+def _held_by(job: Job) -> int:
+    sizes = zip((math.prod(x.shape) for x in job.feeds()), job.sent, strict=False)
+    return sum(size * (8 if is_bytes(sent) else BYTES_PER_NUMBER) for size, sent in sizes)
 
 
 class Task(Generic[Answer]):
@@ -82,15 +92,19 @@ class Task(Generic[Answer]):
     _memory = _work = 0
     """The most that any attempt has needed."""
     _running = False
+    _seated: Seat[Answer] | None = None
 
-    def __init__(self, request: Request[Answer], loan: Loan, admission: Admission, settings: Settings) -> None:
+    def __init__(
+        self, request: Request[Answer], loan: Loan, admission: Admission, settings: Settings, may_share: bool
+    ) -> None:
+        self._may_share, self.starts_inline = may_share, request.is_quick_to_read
         self._request, self._loan, self._admission, self._settings = request, loan, admission, settings
         self.budget = Budget(admission.max_memory, settings.max_work, settings.max_seconds, time.monotonic())
 
     # On the event loop or a thread
 
-    def attempt(self) -> Answer | None:
-        """The answer, or None if the task must wait for room first."""
+    def attempt(self) -> Answer | Seat[Answer] | None:
+        """The answer; None if the task must wait for room first; or, once, its seat in a batch."""
         try:
             if self._lane is None:
                 return self._answer()
@@ -102,7 +116,7 @@ class Task(Generic[Answer]):
                 raise overloaded(self._admission.work.what) from None
             return None
 
-    def _answer(self) -> Answer:
+    def _answer(self) -> Answer | Seat[Answer]:
         if self._read is None:
             self._objects = 0
             self._read = self._request.read(self._claim)
@@ -110,10 +124,15 @@ class Task(Generic[Answer]):
         try:
             cached = plans.get(key := job.plan_key())
             plan = self._plan = cached or self._plan or job.known_plan(key) or self._make_plan(job)
+            question = (
+                self._question(job, plan, writer) if cached and self._settings.batch and not self._seated else None
+            )
+            if question and self._may_share and (seat := self._seat(job, plan, writer, question)):
+                return seat
             reply_bytes, work = self._admit(job, plan, writer)
-            write = writer.prepare(job, plan)
-            if cached and work <= INLINE_WORK:
-                self._request.repeats(job, plan, write, reply_bytes)
+            write = self._seated.write if self._seated else writer.prepare(job, plan)
+            if cached and work <= INLINE_WORK and not self._seated:
+                self._request.repeats(job, plan, write, reply_bytes, question)
             self._running = True
             results = job.run(plan)
         except OpError as error:
@@ -121,6 +140,28 @@ class Task(Generic[Answer]):
             raise
         checkpoint()
         return write(results)
+
+    def _question(self, job: Job, plan: Plan, writer: ResultWriter[Answer]) -> Question | None:
+        """None if the job must run alone: each draw has a seed of its own, and a batch must fit the limits."""
+        if not job.runs_model or job.verb == "plan" or plan.draws or plan.work > QUICK_WORK:
+            return None
+        encoded, writing = writer.size(plan)
+        if encoded > self._settings.max_reply or writing * WORK_PER_REPLY_BYTE > INLINE_WORK:
+            return None
+        memory = plan.memory + writing + 8 * sum(math.prod(x.shape) for x in job.feeds())
+        is_small = plan.work <= INLINE_WORK and memory <= QUICK_MEMORY
+        by_work = min(BATCH_WORK, self._settings.max_work) // max(plan.work, 1)
+        most = min(by_work, self._admission.max_memory // 2 // max(memory, 1))
+        return question if most > 1 and not all((question := Question.of(job, most, is_small)).shared) else None
+
+    def _seat(self, job: Job, plan: Plan, writer: ResultWriter[Answer], question: Question) -> Seat[Answer] | None:
+        """None if there is no memory to wait in."""
+        encoded, _ = writer.size(plan)
+        if not self._loan.try_keep(encoded + _held_by(job)):
+            return None
+        self._seated = Seat(plan, question, plan.typed(job.decoded()), write := writer.prepare(job, plan))
+        self._request.repeats(job, plan, write, encoded, question)
+        return self._seated
 
     def _make_plan(self, job: Job) -> Plan:
         differentiate, nodes = job.wanted.differentiate or bool(job.tangents), job.graph.nodes
@@ -230,10 +271,7 @@ class Task(Generic[Answer]):
         """What was read on the event loop is not charged. To stay alive in a queue it must be."""
         self._plan = None
         if self._read is not None:
-            job = self._read[0]
-            sizes = zip((math.prod(x.shape) for x in job.feeds()), job.sent, strict=True)
-            held = sum(size * (8 if is_bytes(sent) else BYTES_PER_NUMBER) for size, sent in sizes)
-            if self._admission.bodies.try_take(held):
+            if self._admission.bodies.try_take(held := _held_by(self._read[0])):
                 self._loan.body += held
             else:
                 self._read = None

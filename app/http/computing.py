@@ -1,10 +1,13 @@
 """From a body to a reply: by its layout if that is known, and otherwise through the scheduler."""
 
-from collections.abc import Awaitable
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive
 
 from app.engine.admission import FREE_BYTES, Admission, Loan
+from app.engine.batches import Question, Seat
 from app.engine.jobs import Job
 from app.engine.scheduler import Scheduler
 from app.http.body import inflate
@@ -34,32 +37,53 @@ class _Post:
             body = inflate(body, encoding, self._max_body, claim)
         return self._endpoint.read(self._headers, body, claim)
 
-    def repeats(self, job: Job, plan: Plan, write: Write, reply_bytes: int) -> None:
+    def repeats(self, job: Job, plan: Plan, write: Write, reply_bytes: int, question: Question | None) -> None:
         headers, body = self._headers, self._body
         if len(body) <= UNCOUNTED_BYTES and b"content-encoding" not in headers:
-            self._layouts.learn(shelf_key(self._endpoint, headers, body), body, job, plan, write, reply_bytes)
+            self._layouts.learn(shelf_key(self._endpoint, headers, body), body, job, plan, write, reply_bytes, question)
 
 
 class Computer:
-    def __init__(self, settings: Settings, admission: Admission) -> None:
-        self._max_body = settings.max_body
+    def __init__(self, settings: Settings, admission: Admission, count_batch: Callable[[int], None]) -> None:
+        self._max_body, self._may_share = settings.max_body, settings.batch
         self._layouts = Layouts()
-        self._scheduler = Scheduler(settings, admission)
-
-    def recall(self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan) -> Reply | None:
-        """The reply, if the body has a known layout and nothing is amiss. Otherwise `answer` finds out what is."""
-        try:
-            if (recalled := self._layouts.recall(shelf_key(endpoint, headers, body), body)) is None:
-                return None
-            layout, plan, arrays = recalled
-            if layout.reply_bytes > FREE_BYTES and not loan.try_raise_to(layout.reply_bytes):
-                return None
-            return layout.write(plan.run(arrays))
-        except (OpError, WireError):
-            return None
+        self._scheduler = Scheduler(settings, admission, count_batch)
 
     def answer(
-        self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan, receive: Receive
+        self, endpoint: Endpoint, headers: Headers, body: Body, loan: Loan, receive: Receive, is_alone: bool
+    ) -> Reply | Awaitable[Reply]:
+        """By its layout, if that is known and nothing is amiss. Otherwise the scheduler finds out what is."""
+        try:
+            if (recalled := self._layouts.recall(shelf_key(endpoint, headers, body), body)) is not None:
+                layout, plan, arrays = recalled
+                if (question := layout.question) is None or (is_alone and question.is_small):
+                    if layout.reply_bytes <= FREE_BYTES or loan.try_raise_to(layout.reply_bytes):
+                        return layout.write(plan.run(arrays))
+                elif loan.try_keep(layout.reply_bytes + len(body)):
+                    scheduled = functools.partial(self._scheduled, endpoint, headers, body, loan, receive, False, True)
+                    seat = Seat(plan, question, arrays, layout.write)
+                    return self._scheduler.batches.answer(seat, functools.partial(_alone, seat, scheduled), is_alone)
+        except (OpError, WireError):
+            pass
+        return self._scheduled(endpoint, headers, body, loan, receive, self._may_share, is_alone)
+
+    def _scheduled(
+        self,
+        endpoint: Endpoint,
+        headers: Headers,
+        body: Body,
+        loan: Loan,
+        receive: Receive,
+        may_share: bool,
+        is_alone: bool,
     ) -> Awaitable[Reply]:
         # Once the body is read, the only message left to receive is that the caller has gone.
-        return self._scheduler.answer(_Post(endpoint, headers, body, self._max_body, self._layouts), loan, receive)
+        post = _Post(endpoint, headers, body, self._max_body, self._layouts)
+        return self._scheduler.answer(post, loan, receive, may_share, is_alone)
+
+
+async def _alone(seat: Seat[Reply], scheduled: Callable[[], Awaitable[Reply]]) -> Reply:
+    if seat.question.is_small:
+        with contextlib.suppress(OpError):
+            return seat.write(seat.plan.run(seat.feeds))
+    return await scheduled()

@@ -39,6 +39,8 @@ _ASGI = {"version": "3.0", "spec_version": "2.3"}
 class WorkerState(ServerState):
     successor: Handover | None = None
     """Set once the worker is being replaced."""
+    latest: Cycle | None = None
+    """The last request to have arrived whole."""
 
 
 class Connection(asyncio.Protocol):
@@ -176,6 +178,11 @@ class Connection(asyncio.Protocol):
             return
         self._arriving, self._headers, self._head_bytes, self._stalled, self.used = None, [], 0, 0.0, True
         cycle.received = True
+        latest, self._server.latest = self._server.latest, cycle
+        if latest is None or latest.answered:
+            cycle.scope["is_alone"] = True
+        else:
+            latest.scope["is_alone"] = False
         if not cycle.chunks:
             cycle.chunks.append(b"")
             cycle.wake()

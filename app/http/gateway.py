@@ -16,6 +16,7 @@ from app.http.endpoints import Catalogue, Endpoint, Route
 from app.http.guard import HEALTH_PATHS, Guard
 from app.http.metrics import OTHER, Metrics
 from app.http.query import check_query
+from app.reply import Reply
 from ops.core.registry import all_ops
 
 REMEMBERED_PATHS = 4096
@@ -39,7 +40,7 @@ class Gateway:
         self._endpoints: dict[str, Endpoint] = {}
         self._describing = describing
         self._guard = Guard(settings)
-        self._computer = Computer(settings, self.admission)
+        self._computer = Computer(settings, self.admission, self.metrics.count_batch)
         self._trimmer = Trimmer(kept_bytes(settings))
 
     def _resolve(self, path: str) -> Endpoint | None:
@@ -73,8 +74,9 @@ class Gateway:
                         check_query(scope["query_string"])
                     body = await read_body(receive, headers, self._settings.max_body, self.admission, loan)
                     received = len(body)
-                    reply = self._computer.recall(endpoint, headers, body, loan)
-                    reply = reply or await self._computer.answer(endpoint, headers, body, loan, receive)
+                    answer = self._computer.answer(endpoint, headers, body, loan, receive, scope.get("is_alone", False))
+                    reply = answer if isinstance(answer, Reply) else await answer
+                    del answer
             except Exception as error:
                 reply = error_reply(error, path)
             if reply is None:

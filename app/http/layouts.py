@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from app.engine.batches import Question
 from app.engine.jobs import Job
 from app.http.endpoints import Endpoint, Headers, Write
 from app.parsing import Body
@@ -43,6 +44,8 @@ class Layout(NamedTuple):
     plan_key: Hashable
     write: Write
     reply_bytes: int
+    question: Question | None
+    """Set if such a request may run in a batch."""
 
     def arrays(self, body: Body) -> list[Array] | None:
         """The plan's feeds, or None if the body has another layout. Raises WireError for bad data."""
@@ -83,7 +86,16 @@ class Layouts:
                     return layout, plan, arrays
         return None
 
-    def learn(self, key: tuple[object, ...], body: Body, job: Job, plan: Plan, write: Write, reply_bytes: int) -> None:
+    def learn(
+        self,
+        key: tuple[object, ...],
+        body: Body,
+        job: Job,
+        plan: Plan,
+        write: Write,
+        reply_bytes: int,
+        question: Question | None,
+    ) -> None:
         if plan.draws:  # Each reply has a seed of its own.
             return
         if not job.repeatable or job.verb == "plan" or len(job.sent) * len(body) > MAX_SEARCHED_BYTES:
@@ -93,7 +105,7 @@ class Layouts:
         if shelf.misses > LAYOUTS_PER_LENGTH and shelf.misses % MISSES_BETWEEN_LESSONS:
             return
         if (found := _locate(bytes(body), job, plan)) is not None:
-            layout = Layout(*found, job.plan_key(), write, reply_bytes)
+            layout = Layout(*found, job.plan_key(), write, reply_bytes, question)
             shelf.layouts = [layout, *shelf.layouts[: LAYOUTS_PER_LENGTH - 1]]
         size = 512 + sum(len(part) for part in key if isinstance(part, bytes))
         for layout in shelf.layouts:

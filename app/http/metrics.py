@@ -25,8 +25,8 @@ _OUTCOMES = ("ok", "failed")
 _STATUSES = (200, 400, 401, 403, 404, 405, 413, 415, 422, 499, 500, 503)
 _BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
 _POOLS = ("bodies", "work")
-# A row holds a gauge for each pool, these two, and then the columns of each label.
-_CONNECTIONS, _TAKEN, _FIRST_LABEL = (len(_POOLS) + offset for offset in range(3))
+# A row holds a gauge for each pool, these four, and then the columns of each label.
+_CONNECTIONS, _TAKEN, _BATCHES, _BATCHED, _FIRST_LABEL = (len(_POOLS) + offset for offset in range(5))
 _STATUS_COLUMN = {status: column for column, status in enumerate(_STATUSES)}
 _FIRST_BUCKET = len(_STATUSES)
 _SECONDS, _RECEIVED, _SENT, _COLUMNS = (_FIRST_BUCKET + len(_BUCKETS) + 1 + offset for offset in range(4))
@@ -88,6 +88,10 @@ class Metrics:
         own[row + _RECEIVED] += received
         own[row + _SENT] += sent
 
+    def count_batch(self, requests: int) -> None:
+        self._own[_BATCHES] += 1
+        self._own[_BATCHED] += requests
+
     def set_in_flight(self, pool: str, used: int) -> None:
         self._own[_POOLS.index(pool)] = used
 
@@ -125,6 +129,8 @@ class Metrics:
             "opserve_active_connections", "Connections in use just now.", totals[_CONNECTIONS]
         )
         yield from (requests, errors, latency, received, sent, in_flight, connections, *self._collect_models())
+        yield CounterMetricFamily("opserve_batches", "Batches that have run.", totals[_BATCHES])
+        yield CounterMetricFamily("opserve_batched_requests", "Requests answered from a batch.", totals[_BATCHED])
 
     def _collect_models(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily

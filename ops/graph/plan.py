@@ -86,14 +86,16 @@ class Plan:
         return {field: list(zip(names, remaining, strict=False)) for field, names in self.names.items()}
 
     @np.errstate(all="ignore")
+    def typed(self, given: Sequence[Any]) -> list[Array]:
+        return [x if isinstance(x, np.ndarray) else x.typed(t) for x, t in zip(given, self.feeds, strict=True)]
+
+    @np.errstate(all="ignore")
     def run(self, given: Sequence[Given], overwrite: bool = False, seed: Seed | None = None) -> list[Array]:
         """The results, which may share memory with the inputs, the plan and each other."""
         arrays: Sequence[Any] = given
         for x in given:
             if not isinstance(x, np.ndarray):
-                arrays = [
-                    x if isinstance(x, np.ndarray) else x.typed(t) for x, t in zip(arrays, self.feeds, strict=True)
-                ]
+                arrays = self.typed(given)
                 break
         return self.program.run([*arrays, (seed or Seed()).key()] if self.draws else arrays, overwrite)
 
@@ -102,7 +104,7 @@ plans: BoundedCache[Plan] = BoundedCache(CACHE_BYTES)
 _lines: Lines[Plan] = Lines()
 
 
-def _keyed(graph: Graph, name: str, given: Given) -> bool:
+def is_keyed(graph: Graph, name: str, given: Given) -> bool:
     return name in graph.deciding and not isinstance(given, Spec) and math.prod(given.shape) <= KEYED_ELEMENTS
 
 
@@ -117,7 +119,7 @@ def plan_key(
     for name, x in (*inputs.items(), *seeds.items(), *tangents.items()) if seeds or tangents else inputs.items():
         key += (name, x.shape, x.dtype if isinstance(x, (np.ndarray, Spec)) else ("untyped", x.boolean))
     for name in graph.deciding:
-        if name in inputs and _keyed(graph, name, x := inputs[name]):
+        if name in inputs and is_keyed(graph, name, x := inputs[name]):
             key += (name, x.tobytes() if isinstance(x, np.ndarray) else repr(x))
     return tuple(key)
 
@@ -181,7 +183,7 @@ def trace_forward(
     """
     check_inputs(graph, inputs)
     for name, given in inputs.items():
-        trace.feed(graph.inputs[name], name, given, _keyed(graph, name, given))
+        trace.feed(graph.inputs[name], name, given, is_keyed(graph, name, given))
         if name in graph.declared:
             trace.settle(graph.inputs[name], graph.declared[name].dtype)
     marks: dict[int, int] = {}
@@ -240,6 +242,11 @@ def _asked(
     return Asked(outputs, wrt, fed_seeds(trace, outputs, seeds, wanted.stacked and not tangents), directions)
 
 
+def _one_of(stack: Given) -> Spec:
+    assert isinstance(stack, np.ndarray | Spec)
+    return Spec(stack.dtype, stack.shape[1:])
+
+
 def make_plan(
     graph: Graph,
     trace: Trace,
@@ -250,12 +257,19 @@ def make_plan(
     tangents: Mapping[Key, Given] = NO_TANGENTS,
     thrift: int = 1,
 ) -> Plan:
+    if wanted.callers:
+        inputs = {name: x if is_keyed(graph, name, x) else _one_of(x) for name, x in inputs.items()}
+        seeds, tangents = ({key: _one_of(x) for key, x in group.items()} for group in (seeds, tangents))
     asked, batcher = _asked(graph, trace, wanted, inputs, seeds, tangents), Batcher(trace, optimisations, thrift)
     fields: dict[Field, Named] = {"outputs": [] if wanted.gradients_only else asked.outputs}
     if wanted.differentiate or tangents:
         fields |= derivatives(batcher, wanted, asked)
     feeds = [*(graph.inputs[name] for name in inputs), *(value for _, value in (*asked.seeds, *asked.tangents))]
     results = [value for named in fields.values() for _, value in named]
+    if wanted.callers:
+        shared = {graph.inputs[name] for name, x in inputs.items() if not isinstance(x, Spec)}
+        stacks = {x: batcher.stack_for(x, wanted.callers) for x in feeds if x not in shared}
+        feeds, results = [stacks.get(x, x) for x in feeds], batcher.mapped(stacks, results)
     steps = without_marks(trace.steps_behind(results, graph.weights), results)[0]
     cost, drew = _cost(steps, trace, graph.weights), trace.key in trace.known
     keys = [] if trace.key is None or drew or not any(trace.key in step.inputs for step in steps) else [trace.key]

@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 def place_of(graph: Graph, wanted: Wanted, *groups: Mapping[Any, Given]) -> Place | None:
     """None unless the graph is elementwise, and each tensor has one small shape or is a scalar."""
-    if not graph.is_elementwise or wanted.jacobian or wanted.hessian or wanted.stacked:
+    if not graph.is_elementwise or wanted.jacobian or wanted.hessian or wanted.stacked or wanted.callers:
         return None
     shape: Shape = ()
     line: list[Hashable] = [graph.identity, wanted]

@@ -27,6 +27,8 @@ class Wanted(NamedTuple):
     hessian: Hessian | None = None
     per_sample: bool = False
     stop_gradients: tuple[str, ...] = ()
+    callers: int = 0
+    """If set, so many requests in one: each result, and each tensor that decides no shape, has an extra first axis."""
 
 
 class Asked(NamedTuple):

@@ -44,6 +44,10 @@ class Batcher:
             made = self._in_chunks(stacks, wanted, count, chunk)
         return [made[x] if x in made else self._repeated(x, count, x in varying) for x in results]
 
+    def stack_for(self, value: int, count: int) -> int:
+        """A new input of the trace, which holds `count` of the value."""
+        return self.trace.placeholder(_stacked(self.trace.specs[value], count), value in self.trace.chained)
+
     def may_hold(self, count: int, size: int) -> bool:
         """Whether a plan may keep so many bytes for all of `count` directions at once. If so, it is taken to."""
         if fits := self._thrift == 1 and size <= 32 * CHUNK_BYTES:
@@ -76,7 +80,7 @@ class Batcher:
         if chunk == 1:
             made = looped(trace, stacks, results, None, self._optimisations)
         else:
-            parts = {x: trace.placeholder(_stacked(trace.specs[x], chunk), x in trace.chained) for x in stacks}
+            parts = {x: self.stack_for(x, chunk) for x in stacks}
             inner = self.batched(parts, results, chunk)
             whole = {parts[value]: stack for value, stack in stacks.items()}
             made = looped(trace, whole, [inner[value] for value in results], chunk, self._optimisations)
