@@ -24,7 +24,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Method(NamedTuple):
+class Sampling(NamedTuple):
     """The attributes of Resize that say how to sample."""
 
     antialias: bool
@@ -50,11 +50,11 @@ class Stretch(NamedTuple):
     def idle(self) -> bool:
         return self.size == self.length and self.gain == self.per and (self.start, self.end) == (0, 1)
 
-    def coordinates(self, method: Method) -> Array:
+    def coordinates(self, sampling: Sampling) -> Array:
         cells: NDArray[np.float64] = np.arange(self.length, dtype=np.float64)
         last = self.size - 1
         centred = (cells + 0.5) * self.per / self.gain - 0.5
-        match method.coordinate_transformation_mode:
+        match sampling.coordinate_transformation_mode:
             case "asymmetric":
                 return cells * self.per / self.gain
             case "align_corners":
@@ -69,49 +69,49 @@ class Stretch(NamedTuple):
                 return self.start * last + cells * (self.end - self.start) * last / (self.length - 1)
         return centred
 
-    def outside(self, method: Method) -> Array:
+    def outside(self, sampling: Sampling) -> Array:
         """The output cells that take the extrapolation value."""
-        if method.coordinate_transformation_mode != "tf_crop_and_resize":
+        if sampling.coordinate_transformation_mode != "tf_crop_and_resize":
             return np.empty(0, INT64)
-        at = self.coordinates(method)
+        at = self.coordinates(sampling)
         return np.flatnonzero((at < 0) | (at > self.size - 1))
 
-    def nearest(self, method: Method) -> Array:
-        return _ROUNDINGS[method.nearest_mode](self.coordinates(method)).clip(0, self.size - 1).astype(INT64)
+    def nearest(self, sampling: Sampling) -> Array:
+        return _ROUNDINGS[sampling.nearest_mode](self.coordinates(sampling)).clip(0, self.size - 1).astype(INT64)
 
-    def _narrowing(self, method: Method) -> float:
-        return min(self.gain / self.per, 1.0) if method.antialias else 1.0
+    def _narrowing(self, sampling: Sampling) -> float:
+        return min(self.gain / self.per, 1.0) if sampling.antialias else 1.0
 
-    def taps(self, method: Method) -> int:
+    def taps(self, sampling: Sampling) -> int:
         """How many input cells one output cell reads."""
-        if method.mode == "nearest" or not self.length:
+        if sampling.mode == "nearest" or not self.length:
             return 1
-        return 2 * math.ceil((1 if method.mode == "linear" else 2) / self._narrowing(method))
+        return 2 * math.ceil((1 if sampling.mode == "linear" else 2) / self._narrowing(sampling))
 
-    def _weights(self, method: Method) -> tuple[Array, Array]:
-        if method.mode == "nearest":
-            return self.nearest(method)[:, None], np.ones((self.length, 1))
-        at, reach = self.coordinates(method).clip(-1, self.size)[:, None], self.taps(method) // 2
+    def _weights(self, sampling: Sampling) -> tuple[Array, Array]:
+        if sampling.mode == "nearest":
+            return self.nearest(sampling)[:, None], np.ones((self.length, 1))
+        at, reach = self.coordinates(sampling).clip(-1, self.size)[:, None], self.taps(sampling) // 2
         cells = np.floor(at) + np.arange(1 - reach, 1 + reach)
-        distance = np.abs(cells - at) * self._narrowing(method)
-        if method.mode == "linear":
+        distance = np.abs(cells - at) * self._narrowing(sampling)
+        if sampling.mode == "linear":
             weights = np.maximum(1 - distance, 0)
         else:
             # Keys' cubic, factored so that it is exactly 0 at whole distances.
-            a = method.cubic_coeff_a
+            a = sampling.cubic_coeff_a
             near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
             weights = np.where(distance <= 1, near, a * (distance - 1) * np.minimum(distance - 2, 0) ** 2)
         inside = cells.clip(0, self.size - 1)
-        if method.exclude_outside:
+        if sampling.exclude_outside:
             weights *= inside == cells
         return inside.astype(INT64), weights / weights.sum(1, keepdims=True)
 
-    def matrix(self, method: Method, transposed: bool) -> Any:
+    def matrix(self, sampling: Sampling, transposed: bool) -> Any:
         """The sparse (length, size) matrix of the weights. It stores no zeros, which would spread an infinity."""
         from scipy.sparse import csr_array
 
-        cells, weights = self._weights(method)
-        weights[self.outside(method)] = 0
+        cells, weights = self._weights(sampling)
+        weights[self.outside(sampling)] = 0
         rows = np.arange(0, cells.size + 1, cells.shape[1])
         matrix = csr_array((weights.ravel(), cells.ravel(), rows), (self.length, self.size))
         matrix.sum_duplicates()
@@ -125,10 +125,13 @@ def take_along(cells: Array, x: Array, axis: int) -> Array:
     return x.transpose(order).take(cells, order.index(axis)).transpose(np.argsort(order))
 
 
+_short_matrix = functools.lru_cache(maxsize=32)(Stretch.matrix)
+
+
 @functools.lru_cache(maxsize=32)
-def _bands(stretch: Stretch, method: Method, transposed: bool, dtype: DType) -> list[tuple[slice, slice, Array]]:
+def _bands(stretch: Stretch, sampling: Sampling, transposed: bool, dtype: DType) -> list[tuple[slice, slice, Array]]:
     """The matrix as dense blocks, each with its rows and columns. There are none if BLAS would round too long a sum."""
-    matrix, bands = stretch.matrix(method, transposed), []
+    matrix, bands = stretch.matrix(sampling, transposed), []
     for start in range(0, matrix.shape[0], _BAND):
         band = matrix[start : start + _BAND]
         columns = slice(int(band.indices.min()), int(band.indices.max()) + 1) if band.nnz else slice(0, 1)
@@ -145,12 +148,17 @@ def _band_product(band: Array, lines: Array, out: Array | None = None) -> Array:
     return np.matmul(lines[..., 0], band.T.copy(), out=None if out is None else out[..., 0])[..., None]
 
 
-def resample(x: Array, stretch: Stretch, method: Method, transposed: bool = False) -> Array:
-    """The stretch's matrix, or its transpose, times each line of `x` along its axis."""
+def resample(
+    x: Array, stretch: Stretch, sampling: Sampling, transposed: bool = False, exact_ties: bool = False
+) -> Array:
+    """The stretch's matrix, or its transpose, times each line of `x` along its axis.
+
+    Dense bands are faster than the sparse product, but BLAS may round equal cells differently.
+    """
     checkpoint()
     order, is_short = memory_order(x.strides), max(stretch.size, stretch.length) <= _LONGEST_BANDED
-    if not (bands := is_short and _bands(stretch, method, transposed, x.dtype)):
-        matrix = stretch.matrix(method, transposed)
+    if not (bands := is_short and not exact_ties and _bands(stretch, sampling, transposed, x.dtype)):
+        matrix = (_short_matrix if is_short else Stretch.matrix)(stretch, sampling, transposed)
         dtype = FLOAT64 if np.diff(matrix.indptr).max() > _LONG_SUM else x.dtype
         order = [stretch.axis, *(other for other in order if other != stretch.axis)]
         lines = np.ascontiguousarray(x.transpose(order), dtype)

@@ -9,9 +9,10 @@ import numpy as np
 from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.gradient import GO, Forward, Gradients, I, Node, Term
+from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import adjoint
-from ops.library.convolution.interpolation import Method, Stretch, resample, take_along
+from ops.library.convolution.interpolation import Sampling, Stretch, resample, take_along
 from opserve.dtypes import ALL, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 
 Transformation = Literal[
@@ -38,8 +39,8 @@ input_shape: The shape of X.
 """
 
 
-def _crops(roi: Array | None, count: int, method: Method) -> list[list[float]]:
-    if method.coordinate_transformation_mode != "tf_crop_and_resize" or roi is None or not roi.size:
+def _crops(roi: Array | None, count: int, sampling: Sampling) -> list[list[float]]:
+    if sampling.coordinate_transformation_mode != "tf_crop_and_resize" or roi is None or not roi.size:
         return [[0.0, 1.0]] * count
     require_shape(roi, (2 * count,), "roi")
     bounds = roi.astype(FLOAT64)
@@ -76,7 +77,7 @@ def _stretches(
     sizes: Array | None,
     axes: Ints | None,
     policy: str,
-    method: Method,
+    sampling: Sampling,
 ) -> list[Stretch]:
     """The axes that change, those that shrink most first, so that no partial result outgrows both ends."""
     chosen = range(len(shape)) if axes is None else checked_axes(axes, len(shape))
@@ -88,7 +89,7 @@ def _stretches(
     else:
         require(scales is not None, "scales", "needs scales or sizes.", "arity")
         targets = _by_scales(old, np.asarray(scales))
-    crops = _crops(roi, len(old), method)
+    crops = _crops(roi, len(old), sampling)
     stretches = [
         Stretch(axis, size, *target, start, end)
         for axis, size, target, (start, end) in zip(chosen, old, targets, crops, strict=True)
@@ -97,18 +98,25 @@ def _stretches(
     return sorted(changing, key=lambda s: (s.length / s.size, s.axis if s.length < s.size else -s.axis))
 
 
+def _sampling(
+    x: Spec, roi: Array | None, scales: Array | None, sizes: Array | None, **attrs: Any
+) -> tuple[Sampling, list[Stretch]]:
+    sampling, policy = Sampling(*(attrs[name] for name in Sampling._fields)), attrs["keep_aspect_ratio_policy"]
+    return sampling, _stretches(attrs.get("input_shape", x.shape), roi, scales, sizes, attrs["axes"], policy, sampling)
+
+
 def _read(
     x: Spec, roi: Array | None, scales: Array | None, sizes: Array | None, **attrs: Any
 ) -> tuple[Shape, Shape, list[int]]:
     """For the rules of both ops: the shapes of X and Y, and the numbers of weights and of products on the way."""
     before: Shape = attrs.get("input_shape", x.shape)
     require(min(before, default=0) >= 0, "input_shape", "needs input_shape to have no negative size.")
-    method = Method(*(attrs[name] for name in Method._fields))
+    sampling, stretches = _sampling(x, roi, scales, sizes, **attrs)
     shape, weights, products = list(before), 0, 0
-    for stretch in _stretches(before, roi, scales, sizes, attrs["axes"], attrs["keep_aspect_ratio_policy"], method):
+    for stretch in stretches:
         shape[stretch.axis] = stretch.length
-        weights += stretch.length * stretch.taps(method) + stretch.size
-        products += math.prod(shape) * stretch.taps(method)
+        weights += stretch.length * stretch.taps(sampling) + stretch.size
+        products += math.prod(shape) * stretch.taps(sampling)
     return before, tuple(shape), [weights, products]
 
 
@@ -124,10 +132,7 @@ def _scratch(x: Spec, *others: Any, **attrs: Any) -> int:
 
 
 def _changing(call: Site) -> list[int]:
-    attrs, (x, roi, scales, sizes) = call.attrs, call.inputs
-    method, policy = Method(*(attrs[name] for name in Method._fields)), attrs["keep_aspect_ratio_policy"]
-    stretches = _stretches(attrs.get("input_shape", x.shape), roi, scales, sizes, attrs["axes"], policy, method)
-    return [stretch.axis for stretch in stretches]
+    return [stretch.axis for stretch in _sampling(*call.inputs, **call.attrs)[1]]
 
 
 def _stack(call: Stack) -> list[Term]:
@@ -182,6 +187,30 @@ def _stored(values: Array, dtype: DType) -> Array:
     return np.asarray(np.rint(np.nan_to_num(values)).clip(low, np.nextafter(high + 1.0, 0)), dtype)
 
 
+def _resized(x: Array, stretches: list[Stretch], sampling: Sampling, outside_value: float, exact_ties: bool) -> Array:
+    y = x
+    if sampling.mode == "nearest" or not stretches:
+        for stretch in stretches:
+            y = take_along(stretch.nearest(sampling), y, stretch.axis)
+    else:
+        y = x if x.dtype in FLOATS else x.astype(FLOAT64)
+        for stretch in stretches:
+            y = resample(y, stretch, sampling, exact_ties=exact_ties)
+        y = _stored(y, x.dtype)
+    for stretch in stretches:
+        if (outside := stretch.outside(sampling)).size:
+            y.swapaxes(0, stretch.axis)[outside] = _stored(np.array(outside_value), x.dtype)
+    return y
+
+
+def _planned(setting: Setting, x: Spec, *targets: Any, **attrs: Any) -> Method:
+    sampling, stretches = _sampling(x, *targets, **attrs)
+    # Integers are rounded, so a last bit would show.
+    exact_ties = setting.ties_matter or x.dtype not in FLOATS
+    name = "nearest" if sampling.mode == "nearest" else "sparse" if exact_ties else "bands"
+    return Method(name, lambda x, *_: _resized(x, stretches, sampling, attrs["extrapolation_value"], exact_ties))
+
+
 @op(
     "Resize(X, roi?: T2, scales?: float32, sizes?: int64) -> Y",
     doc=f"Resamples X to another size. Integers are interpolated in float64 and rounded to the nearest.\n{_DOC}",
@@ -190,6 +219,7 @@ def _stored(values: Array, dtype: DType) -> Array:
     **_SHARED,
     onnx=True,
     gradient=_gradients,
+    method=_planned,
     example=Sample([[[[1.0, 2.0], [3.0, 4.0]]]], None, None, [1, 1, 2, 4], mode="linear"),
     samples=_samples,
     large=lambda draw: Sample(draw.floats((1, 64, 64, 64)), None, None, np.array([1, 64, 128, 128]), mode="linear"),
@@ -210,21 +240,9 @@ def resize(
     mode: Mode = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Array:
-    method = Method(antialias, coordinate_transformation_mode, cubic_coeff_a, exclude_outside, mode, nearest_mode)
-    stretches = _stretches(x.shape, roi, scales, sizes, axes, keep_aspect_ratio_policy, method)
-    if mode == "nearest" or not stretches:
-        y = x
-        for stretch in stretches:
-            y = take_along(stretch.nearest(method), y, stretch.axis)
-    else:
-        y = x if x.dtype in FLOATS else x.astype(FLOAT64)
-        for stretch in stretches:
-            y = resample(y, stretch, method)
-        y = _stored(y, x.dtype)
-    for stretch in stretches:
-        if (outside := stretch.outside(method)).size:
-            y.swapaxes(0, stretch.axis)[outside] = _stored(np.array(extrapolation_value), x.dtype)
-    return y
+    sampling = Sampling(antialias, coordinate_transformation_mode, cubic_coeff_a, exclude_outside, mode, nearest_mode)
+    stretches = _stretches(x.shape, roi, scales, sizes, axes, keep_aspect_ratio_policy, sampling)
+    return _resized(x, stretches, sampling, extrapolation_value, exact_ties=True)
 
 
 def _gradient_shape(dy: Spec, *others: Any, **attrs: Any) -> Shape:
@@ -260,7 +278,7 @@ def resize_gradient(
 ) -> Array:
     if not dy.size:
         return np.zeros(input_shape, dy.dtype)
-    method = Method(antialias, coordinate_transformation_mode, cubic_coeff_a, exclude_outside, mode, nearest_mode)
-    for stretch in reversed(_stretches(input_shape, roi, scales, sizes, axes, keep_aspect_ratio_policy, method)):
-        dy = resample(dy, stretch, method, transposed=True)
+    sampling = Sampling(antialias, coordinate_transformation_mode, cubic_coeff_a, exclude_outside, mode, nearest_mode)
+    for stretch in reversed(_stretches(input_shape, roi, scales, sizes, axes, keep_aspect_ratio_policy, sampling)):
+        dy = resample(dy, stretch, sampling, transposed=True)
     return dy

@@ -39,6 +39,7 @@ def _samples(draw: Draw) -> Sample:
 @composite(
     "Unique(X: T1) -> Y: T1, indices?: int64, inverse_indices?: int64, counts?: int64",
     types={"T1": ALL},
+    breaks_ties=True,
     onnx=True,
     moves_data=True,
     shape=_shapes,

@@ -182,7 +182,9 @@ def _pooling_work(x: Spec, rois: Spec, *, pooled_shape: Ints) -> int:
     return rois.shape[0] * (50 * channels * (height + 2 * down) * (width + 2 * across) + 500_000 * down * across)
 
 
-_GREATEST_CELLS = unlisted("RoiArgMax(X, rois) -> Y: int64", _greatest_cells, shape=_pooled_shape, work=_pooling_work)
+_GREATEST_CELLS = unlisted(
+    "RoiArgMax(X, rois) -> Y: int64", _greatest_cells, shape=_pooled_shape, work=_pooling_work, breaks_ties=True
+)
 
 
 def _numbered_boxes(draw: Draw, count: int, size: int) -> Array:

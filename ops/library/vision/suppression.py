@@ -90,6 +90,7 @@ composite(
     "NonMaxSuppression(boxes, scores, max_output_boxes_per_class?: int64, iou_threshold?, score_threshold?)"
     " -> selected_indices: int64",
     types={"T": FLOATS},
+    breaks_ties=True,
     onnx=True,
     shape=lambda *inputs, **attrs: _selected(*inputs, **attrs).shape,
     decides_shape=_INPUTS,

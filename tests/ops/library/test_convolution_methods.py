@@ -150,6 +150,28 @@ def test_winograd_in_bands_of_rows_and_where_its_sums_overflow(monkeypatch):
     np.testing.assert_allclose(y[:, :, :11], expected[:, :, :11], 0, 1e-5)
 
 
+def test_resizing_before_a_pool_keeps_a_flat_region_flat():
+    x, enlarge = (
+        np.tile(normal(1, 8, 1, 1), (40, 40)),
+        ("Resize", {"mode": "cubic"}, normal(0), normal(0), np.array([1, 8, 80, 80])),
+    )
+    function = model(enlarge, ("ArgMax", {"axis": 2}))
+    assert function.plan([x]).program.methods == [("Resize", "sparse")]
+    y = model(enlarge).run([x])["y"][..., 4:-4, 4:-4]
+    np.testing.assert_array_equal(y[..., 2:, 2:], y[..., :-2, :-2])
+
+
+@pytest.mark.parametrize("value", [1, np.inf, np.nan])
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+def test_resizing_by_bands_agrees_with_the_sparse_product(layout, value):
+    x, sizes = layout(normal(2, 3, 50, 45)), np.array([2, 3, 120, 70])
+    x[0, 0, 20, 20] = value
+    function = model(("Resize", {"mode": "linear"}, normal(0), normal(0), sizes), ("ReduceSum", {}, np.array([0])))
+    assert function.plan([x]).program.methods == [("Resize", "bands")]
+    (expected,) = run("Resize", x, None, None, sizes, mode="linear")
+    np.testing.assert_allclose(function.run([x])["y"], expected.sum(0, keepdims=True), 0, 2e-6)
+
+
 def test_ties_cost_nothing_where_no_step_can_see_them():
     x, layer = layer_of("winograd")
     plan = model(layer, ("Relu", {}), ("GlobalAveragePool", {})).plan([x], differentiate=True)
