@@ -177,10 +177,15 @@ def formula_gradient(op: Op, call: Forward) -> list[Expression]:
         raise OpError("no_gradient", f"{op.name} has no gradient: {reason}, and it declares no slope.") from None
     wires = [*map(I, range(len(call.inputs))), GO(0)]
     inputs = {k: (x.dtype, wires[k]) for k, x in enumerate([*call.inputs, *call.outputs]) if x is not None}
-    return [
-        _node(f"∂{op.name}", op, found[k], inputs, axes if k in per_row else ()) if k in found else None
-        for k in range(len(call.inputs))
-    ]
+    arriving = make("input", call.outputs[0].dtype, (), len(call.inputs))
+    passes_on = not op.elementwise and len(call.inputs) not in per_row
+
+    def expression(position: int, term: Term) -> Expression:
+        if passes_on and term is arriving:
+            return GO(0)
+        return _node(f"∂{op.name}", op, term, inputs, axes if position in per_row else ())
+
+    return [expression(k, found[k]) if k in found else None for k in range(len(call.inputs))]
 
 
 def has_formula_gradient(op: Op) -> bool:

@@ -48,8 +48,10 @@ def _folded(combine: np.ufunc, block: Block, x: Array) -> Any:
         rows[...] = x
         return combine.reduce(rows, block.axes, keepdims=True, initial=combine.identity)[..., : kept[-1]]
     kept, length = block.shape[: -block.reduced], block.shape[-1]
-    padded = np.empty((*block.shape[:-1], length + -length % SUM_LANES), x.dtype)
-    padded[..., :length], padded[..., length:] = x, combine.identity
+    padded = x
+    if length % SUM_LANES or not x.flags.c_contiguous:
+        padded = np.empty((*block.shape[:-1], length + -length % SUM_LANES), x.dtype)
+        padded[..., :length], padded[..., length:] = x, combine.identity
     lanes = combine.reduce(padded.reshape(*kept, -1, SUM_LANES), -2, initial=combine.identity)
     while (half := lanes.shape[-1] // 2) > 0:
         lanes = combine(lanes[..., :half], lanes[..., half:])

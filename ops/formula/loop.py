@@ -118,7 +118,7 @@ class Loop:
         order = shared_order([*(out or ()), *arrays], self._shape)
         allocators = [allocator(spec, order) for spec in self._outputs]
         outputs = list(out or [allocate() for allocate in allocators])
-        walk = walk_of([*arrays, *outputs], len(outputs), self._shape, order, self._axes)
+        walk = walk_of([*arrays, *outputs], self._shape, order, self._axes)
         strides = [x.strides for x in outputs]
         route = _Route(allocators, strides, walk, self._kernel.slot(walk.pattern), walk.table(), _box(walk.kept))
         if len(self._routes) > 8:

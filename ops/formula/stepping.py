@@ -31,7 +31,7 @@ def in_rounds(
     arrays and the bounds of a slice, since making views would take longer than a small round.
     """
     arrays = (*inputs, *outputs)
-    walk = walk_of(arrays, len(outputs), shape, range(len(shape)), ())
+    walk = walk_of(arrays, shape, range(len(shape)), ())
     slot, table, parameters = kernel.slot(walk.pattern), walk.table(), kernel.parameters
     count = min(between_checkpoints, _MOST_ROUNDS_BETWEEN_CHECKPOINTS)
     for start in range(0, len(rounds), count):

@@ -11,7 +11,7 @@ from opserve.dtypes import Array
 SUM_LANES = 32
 """A sum along the vector axis keeps this many partial sums on every processor, and then adds them in halves."""
 # A shorter row fills too few lanes.
-_SHORT_ROW = 8
+_SHORT_ROW = 17
 LONGEST_STASH = 4096
 """In vectors. Past the cache, it is as quick to compute a value again."""
 
@@ -44,8 +44,8 @@ class Walk(NamedTuple):
         return struct.pack(f"{len(numbers)}q", *numbers)
 
 
-def walk_of(arrays: Sequence[Array], outputs: int, shape: Shape, order: Sequence[int], axes: Collection[int]) -> Walk:
-    """The walk over `shape` with its axes in `order`, of which `axes` are reduced. The last arrays are outputs."""
+def walk_of(arrays: Sequence[Array], shape: Shape, order: Sequence[int], axes: Collection[int]) -> Walk:
+    """The walk over `shape` with its axes in `order`, of which `axes` are reduced."""
     rank = len(shape)
     kept: list[tuple[int, list[int]]] = []
     reduced: list[tuple[int, list[int]]] = []
@@ -60,7 +60,7 @@ def walk_of(arrays: Sequence[Array], outputs: int, shape: Shape, order: Sequence
             size *= innermost.pop()[0]
         innermost.append((size, strides))
     per_row = tuple([not any(strides[k] for _, strides in reduced) for k in range(len(arrays))]) if axes else ()
-    along = innermost is reduced and (reduced[-1][0] >= _SHORT_ROW or not kept or not all(per_row[-outputs:]))
+    along = innermost is reduced and (not kept or reduced[-1][0] >= min(_SHORT_ROW, kept[-1][0]))
     if not kept:
         kept.append((1, [x.itemsize for x in arrays]))
     if axes and not reduced:

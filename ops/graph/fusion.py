@@ -64,8 +64,8 @@ class _Run:
 def grouped(steps: Sequence[Step]) -> list[Group]:
     """Formulas of one shape together, and every other step alone, in an order that can run.
 
-    A view or a small step in the middle of a run moves ahead of it, if it needs nothing from it. A sum that
-    it cannot take waits until after it.
+    A view or a small step in the middle of a run moves ahead of it, if it needs nothing from it. A sum or a view
+    that a run along rows cannot take waits until after it.
     """
     groups: list[Group] = []
     run: _Run | None = None
@@ -80,7 +80,7 @@ def grouped(steps: Sequence[Step]) -> list[Group]:
                 if call.op.view or 8 * call.elements < run.size or (is_small and run.axes and not call.formula):
                     groups.append([step])
                     continue
-            elif is_small and run.axes and not call.op.elementwise:
+            elif (is_small or call.op.view) and run.axes and not call.op.elementwise:
                 run.waiting.append([step])
                 run.awaited.update(step.outputs)
                 continue

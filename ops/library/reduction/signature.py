@@ -223,7 +223,7 @@ def _kept(call: Site) -> Shape:
 
 
 def reduction_gradient(
-    name: str, *, reads: str, curvature: Curvature | None, work: int = 1024, scratch: int = 6
+    name: str, *, reads: str, curvature: Curvature, work: int = 1024, scratch: int = 6
 ) -> Callable[[Kernel], Kernel]:
     """Declare the gradient of a Reduce op over a function of X, any Y, dY and the axes.
 
@@ -234,7 +234,7 @@ def reduction_gradient(
         x, dy = Symbol("I", 0, *call.inputs[0]), Symbol("I", len(reads), *call.inputs[-1])
         axes = checked_axes(call.attrs["axes"], x.ndim)
         slopes = alike(call, f"{name}Gradient", *map(I, range(len(reads))), filled(call.inputs[-1], 1))
-        dx = curvature and curvature(x, slopes, GO(0), axes) * reshaped(dy, kept_shape(x.shape, axes))
+        dx = curvature(x, slopes, GO(0), axes) * reshaped(dy, kept_shape(x.shape, axes))
         return [dx, *[None] * (len(reads) - 1), summed(GO(0) * slopes, axes, call.attrs["keepdims"])]
 
     def declare(function: Kernel) -> Kernel:
