@@ -15,9 +15,9 @@ from ops import Array, Shape, Spec, checkpoint
 from ops.core.methods import Packer
 from ops.library.convolution.window import (
     FEW_CHANNELS,
-    Axes,
     Axis,
     Index,
+    Window,
     added,
     channels_first,
     channels_last,
@@ -83,7 +83,7 @@ class Unfolding:
     """The layout of one convolution's windows. `source` is the tensor that arrives, on either side of it."""
 
     def __init__(
-        self, source: Array, w_shape: Shape, axes: Axes, group: int, is_stored: bool = False, planar: bool = False
+        self, source: Array, w_shape: Shape, axes: Window, group: int, is_stored: bool = False, planar: bool = False
     ) -> None:
         self.axes, self.group, self.rank = axes, group, len(axes)
         self.positions = (group, len(source), *window_counts(axes))
@@ -199,7 +199,9 @@ def channel_mixer(source: Spec, w_shape: Shape, packed: Packer, transposed: bool
     return mix
 
 
-def convolve(x: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int, flipped: bool = False) -> Array:
+def convolve(
+    x: Array, w: Array, packed: Packer, axes: Window, group: int, threads: int, flipped: bool = False
+) -> Array:
     filters = group * w.shape[1] if flipped else len(w)
     unfolding = Unfolding(x, (filters, x.shape[1] // group, *w.shape[2:]), axes, group, packed.is_stored)
     multiply = _multiplier(w, packed, unfolding, to_features=True, flipped=flipped)
@@ -228,17 +230,17 @@ def _rounds(indices: list[Index], first: Axis, threads: int) -> list[list[list[I
     return [images]
 
 
-def spreads_in_two_steps(w_shape: Shape, axes: Axes, group: int) -> bool:
+def spreads_in_two_steps(w_shape: Shape, axes: Window, group: int) -> bool:
     """With few channels a tap has little to add, so the number of passes decides the time."""
     *others, last = axes
     return group == 1 and w_shape[1] < FEW_CHANNELS and 1 < last.kernel <= 16 and _windows_overlap(tuple(others))
 
 
-def _windows_overlap(axes: Axes) -> bool:
+def _windows_overlap(axes: Window) -> bool:
     return any((axis.kernel - 1) * axis.dilation >= axis.stride and axis.windows > 1 for axis in axes)
 
 
-def spread(y: Array, w: Array, packed: Packer, axes: Axes, group: int, threads: int) -> Array:
+def spread(y: Array, w: Array, packed: Packer, axes: Window, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     if not spreads_in_two_steps(w.shape, axes, group):
         x = _spread(y, w, packed, Unfolding(y, w.shape, axes, group, packed.is_stored), threads)
@@ -279,7 +281,7 @@ def _spread(y: Array, w: Array, packed: Packer, unfolding: Unfolding, threads: i
     return _joined(canvas[:, :, *[slice(k, k + axis.size) for k, axis in zip(before, axes, strict=True)]])
 
 
-def correlate(x: Array, y: Array, w_shape: Shape, axes: Axes, group: int) -> Array:
+def correlate(x: Array, y: Array, w_shape: Shape, axes: Window, group: int) -> Array:
     """The adjoint of `convolve` in w."""
     unfolding = Unfolding(x, w_shape, axes, group)
     features = _split(y, group)

@@ -10,7 +10,7 @@ from ops import Array, DType, Shape, Spec
 from ops.core.methods import Method, Packer, Setting
 from ops.formula.loop import scratch_of_rows
 from ops.library.convolution import columns, depthwise, ties, winograd
-from ops.library.convolution.window import Axes, is_pointwise, window_counts
+from ops.library.convolution.window import Window, is_pointwise, window_counts
 from ops.runtime.parallel import most_threads, threads_for
 from opserve.dtypes import FLOAT32, widened
 
@@ -24,7 +24,7 @@ class Convolution(NamedTuple):
 
     image: Shape
     filters: Shape
-    axes: Axes
+    axes: Window
     group: int
     transposed: bool = False
 
@@ -112,7 +112,7 @@ class Convolution(NamedTuple):
         return few_weights and not self.transposed and len(self.axes) <= 3 and all(self.image)
 
     @property
-    def _mirror(self) -> Axes:
+    def _mirror(self) -> Window:
         return tuple(axis.mirrored() for axis in self.axes)
 
     def _gathers(self, is_stored: bool) -> bool:

@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 from ops import Array, Shape, Values, checkpoint
 from ops.formula import fused
 from ops.library.convolution.window import (
-    Axes,
     Axis,
+    Window,
     channels_first,
     channels_last,
     is_planar,
@@ -54,11 +54,11 @@ def _wide_sum_of_products(cells: Values, features: Values, *, places: int) -> Va
     return np.sum(cells * features, tuple(range(-places - 1, -1)), FLOAT64, keepdims=True)
 
 
-def _windows(x: Array, axes: Axes) -> Array:
+def _windows(x: Array, axes: Window) -> Array:
     return window_view(padded(channels_last(x), axes, is_planar(x)), axes)
 
 
-def _joins_rows(x: Array, axes: Axes) -> bool:
+def _joins_rows(x: Array, axes: Window) -> bool:
     """Whether to take each padded plane as one long row, which fills the vectors.
 
     The windows that wrap from the end of a row to the start of the next are then computed too, and thrown away.
@@ -67,13 +67,13 @@ def _joins_rows(x: Array, axes: Axes) -> bool:
     return plain and is_planar(x) and x.shape[1] > 1 and 4 * axes[1].windows < 4 * axes[1].extent < 5 * axes[1].windows
 
 
-def _joined(x: Array, axes: Axes) -> Array:
+def _joined(x: Array, axes: Window) -> Array:
     """(image, row, column, ...) as (image, place, ...), where the rows lie a padded row apart in memory."""
     length = (axes[0].windows - 1) * axes[1].extent + axes[1].windows
     return as_strided(x, (len(x), length, *x.shape[3:]), (x.strides[0], *x.strides[2:]))
 
 
-def convolve(x: Array, filters: Array, axes: Axes, bias: Array | None = None) -> Array:
+def convolve(x: Array, filters: Array, axes: Window, bias: Array | None = None) -> Array:
     """`filters` is packed."""
     windows, rank = _windows(x, axes), len(axes)
     addend = np.zeros((), x.dtype) if bias is None else bias.reshape(-1, *[1] * rank)
@@ -84,7 +84,7 @@ def convolve(x: Array, filters: Array, axes: Axes, bias: Array | None = None) ->
     return channels_first(y)
 
 
-def convolve_tiny(x: Array, w: Array, axes: Axes, group: int) -> Array:
+def convolve_tiny(x: Array, w: Array, axes: Window, group: int) -> Array:
     """Any convolution, one output channel at a time. That pays only if there are few weights."""
     rank = len(axes)
     windows = window_view(padded(channels_last(x), axes, planar=True), axes)
@@ -94,7 +94,7 @@ def convolve_tiny(x: Array, w: Array, axes: Axes, group: int) -> Array:
     return y.reshape(len(x), len(w), *window_counts(axes))
 
 
-def spread(y: Array, filters: Array, axes: Axes) -> Array:
+def spread(y: Array, filters: Array, axes: Window) -> Array:
     """The adjoint of `convolve` in x. The cells of each phase of the stride gather from `y` with their own taps."""
     if all(axis.stride == 1 for axis in axes):
         return convolve(y, np.flip(filters, tuple(range(1, filters.ndim))), tuple(axis.mirrored() for axis in axes))
@@ -122,7 +122,7 @@ def _correlated(windows: Array, features: Array) -> Array:
     return np.moveaxis(total, -1, 0)[:, None]
 
 
-def correlate(x: Array, y: Array, axes: Axes) -> Array:
+def correlate(x: Array, y: Array, axes: Window) -> Array:
     """The adjoint of `convolve` in w."""
     windows = _windows(x, axes)
     if _joins_rows(x, axes):

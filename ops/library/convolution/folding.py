@@ -11,7 +11,7 @@ from ops import GO, Array, Draw, Ints, Node, Sample, Shape, Spec, Symbol, Term, 
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.schema import Op
-from ops.library.convolution.window import Axes, Axis, Index, slide, window_counts
+from ops.library.convolution.window import Axis, Index, Window, slide, window_counts
 from ops.library.shape.arguments import checked_sizes, listed
 from opserve.dtypes import ALL
 
@@ -26,7 +26,7 @@ def _meetings(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
             yield tap, slice(first, stop), slice(start, start + (stop - first - 1) * axis.stride + 1, axis.stride)
 
 
-def _pairs(axes: Axes) -> Iterator[tuple[Index, Index]]:
+def _pairs(axes: Window) -> Iterator[tuple[Index, Index]]:
     """Parts of the blocks [N, C, *kernel, *windows], each with the part of the image that it lies on."""
     for chosen in itertools.product(*map(_meetings, axes)):
         checkpoint()
@@ -34,7 +34,7 @@ def _pairs(axes: Axes) -> Iterator[tuple[Index, Index]]:
         yield (..., *taps, *windows), (..., *cells)
 
 
-def _axes(geometry: Ints) -> Axes:
+def _axes(geometry: Ints) -> Window:
     width = len(Axis._fields)
     return tuple(Axis(*geometry[start : start + width]) for start in range(0, len(geometry), width))
 
@@ -75,7 +75,7 @@ _UNFOLD: Op = unlisted(
 )
 
 
-def _geometry(image_shape: Array, block_shape: Array, **attrs: Any) -> Axes:
+def _geometry(image_shape: Array, block_shape: Array, **attrs: Any) -> Window:
     sizes, block = (
         checked_sizes(listed(image_shape, "image_shape", 8), "image_shape"),
         listed(block_shape, "block_shape"),

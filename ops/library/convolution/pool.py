@@ -17,7 +17,7 @@ from ops.library.convolution import pooling
 from ops.library.convolution.window import (
     WINDOW_DOC,
     AutoPad,
-    Axes,
+    Window,
     draw_window,
     slide,
     spatial_sizes,
@@ -35,7 +35,7 @@ count_include_pad: Count the padding's cells in each mean, as zeros. The overhan
 _IMAGE = [[[[1.0, 3.0, 2.0, 0.0], [-1.0, 1.0, 4.0, 6.0]]]]
 
 
-def _axes(shape: Shape, attrs: dict[str, Any]) -> Axes:
+def _axes(shape: Shape, attrs: dict[str, Any]) -> Window:
     window = (attrs[name] for name in ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode"))
     return slide(spatial_sizes(shape, "input_shape" if "input_shape" in attrs else "X"), *window)
 

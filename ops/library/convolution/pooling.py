@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, DType, Values, checkpoint
 from ops.formula import fused
-from ops.library.convolution.window import Axes, Axis, Index, added
+from ops.library.convolution.window import Axis, Index, Window, added
 from ops.runtime.layout import allocate, memory_order
 from opserve.dtypes import FLOAT64, FLOATS, INT64
 
@@ -102,7 +102,7 @@ def _added_where_chosen(total: Values, dy: Values, chosen: Values, tap: Values) 
     return total + np.where(chosen == tap, dy, 0)
 
 
-def _shrinking_first(axes: Axes) -> list[tuple[int, Axis]]:
+def _shrinking_first(axes: Window) -> list[tuple[int, Axis]]:
     """The axes in an order that keeps every partial result within the size of the input or the output."""
     return sorted(enumerate(axes, 2), key=lambda entry: entry[1].windows > entry[1].size)
 
@@ -112,13 +112,13 @@ def _lowest(dtype: DType) -> np.generic:
     return lowest
 
 
-def maxima(x: Array, axes: Axes) -> Array:
+def maxima(x: Array, axes: Window) -> Array:
     for position, axis in _shrinking_first(axes):
         (x,) = _reduced(_largest, x, position, axis, _lowest(x.dtype))
     return x
 
 
-def choices(x: Array, axes: Axes) -> tuple[Array, list[Array]]:
+def choices(x: Array, axes: Window) -> tuple[Array, list[Array]]:
     """The maxima, and for each axis the tap that holds the first one, or -1.
 
     The last axis is pooled first, so an earlier row wins a tie before an earlier column does.
@@ -131,7 +131,7 @@ def choices(x: Array, axes: Axes) -> tuple[Array, list[Array]]:
     return x, chosen
 
 
-def flat_indices(chosen: Sequence[Array], axes: Axes, steps: Sequence[int]) -> Array:
+def flat_indices(chosen: Sequence[Array], axes: Window, steps: Sequence[int]) -> Array:
     """From `choices`, each maximum's index in the image times `steps`, or -1."""
     index: list[Array] = list(np.indices(chosen[0].shape, sparse=True))
     found = np.ones(chosen[0].shape, bool)
@@ -144,7 +144,7 @@ def flat_indices(chosen: Sequence[Array], axes: Axes, steps: Sequence[int]) -> A
     return np.where(found, sum(places * step for places, step in zip(index, steps, strict=True)), -1)
 
 
-def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Axes) -> Array:
+def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Window) -> Array:
     """The adjoint of taking the cells that `choices` found."""
     for position, (axis, first) in enumerate(zip(axes, chosen, strict=True), 2):
         dx = _resized(first, position, axis.size, dy.dtype)
@@ -156,14 +156,14 @@ def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Axes) -> Array:
     return dy
 
 
-def sums(x: Array, axes: Axes) -> Array:
+def sums(x: Array, axes: Window) -> Array:
     for position, axis in _shrinking_first(axes):
         formula, dtype = (_wide_total, FLOAT64) if min(axis.kernel, axis.size) > _LONG_SUM else (_total, x.dtype)
         (x,) = _reduced(formula, x, position, axis, dtype.type(0))
     return x
 
 
-def spread_sums(y: Array, axes: Axes) -> Array:
+def spread_sums(y: Array, axes: Window) -> Array:
     """The adjoint of `sums`."""
     for position, axis in reversed(_shrinking_first(axes)):
         x = _resized(y, position, axis.size, FLOAT64 if min(axis.kernel, axis.windows) > _LONG_SUM else y.dtype)
@@ -174,7 +174,7 @@ def spread_sums(y: Array, axes: Axes) -> Array:
     return y
 
 
-def cell_counts(axes: Axes, with_padding: bool, dtype: DType) -> Array:
+def cell_counts(axes: Window, with_padding: bool, dtype: DType) -> Array:
     """The divisor of each window's mean.
 
     What `ceil_mode` adds beyond the pads is not padding to PyTorch and onnxruntime, but it is to ONNX's test suite,

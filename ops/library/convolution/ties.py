@@ -12,7 +12,7 @@ import numpy as np
 from ops import Array, Shape, Values
 from ops.formula import fused
 from ops.library.convolution import depthwise
-from ops.library.convolution.window import Axes
+from ops.library.convolution.window import Window
 from opserve.dtypes import BY_NAME
 
 _UINT64 = BY_NAME["uint64"]
@@ -48,7 +48,7 @@ def _grouped(x: Array, group: int) -> Array:
     return x.reshape(len(x), group, -1, *x.shape[2:])
 
 
-def unify(source: Array, result: Array, axes: Axes, group: int, transposed: bool) -> None:
+def unify(source: Array, result: Array, axes: Window, group: int, transposed: bool) -> None:
     """Make the ties exact in `result`, which is the convolution of `source` or its transpose."""
     channels = _grouped(source, group)
     cells = _hashed_channels(channels, _keys((channels.shape[2], *[1] * len(axes))))[:, :, 0]

@@ -70,7 +70,7 @@ class Axis(NamedTuple):
         return self._replace(size=self.windows, windows=self.size, before=reach - self.before, after=reach - self.after)
 
 
-Axes = tuple[Axis, ...]
+Window = tuple[Axis, ...]
 Index = tuple[Any, ...]
 
 
@@ -103,7 +103,7 @@ def slide(
     auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
     cropping: bool = False,
-) -> Axes:
+) -> Window:
     """The checked geometry of a window over `sizes`. With `cropping`, pads may be negative."""
     rank = len(sizes)
     kernel = listed(kernel, rank, 1, "kernel_shape")
@@ -135,11 +135,11 @@ def slide(
     return tuple(axes)
 
 
-def window_counts(axes: Axes) -> Shape:
+def window_counts(axes: Window) -> Shape:
     return tuple(axis.windows for axis in axes)
 
 
-def is_pointwise(axes: Axes) -> bool:
+def is_pointwise(axes: Window) -> bool:
     return all(axis.kernel == 1 and axis.size == axis.windows == axis.extent and not axis.before for axis in axes)
 
 
@@ -170,7 +170,7 @@ def new_image(shape: Shape, dtype: DType, planar: bool) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def overlap(axes: Axes) -> tuple[Index, Index, list[Index]]:
+def overlap(axes: Window) -> tuple[Index, Index, list[Index]]:
     """Where an image and its padded form, both (..., *spatial, channel), hold the same cells, and the padding."""
     inner, outer, borders = [], [], []
     for position, axis in enumerate(axes):
@@ -183,7 +183,7 @@ def overlap(axes: Axes) -> tuple[Index, Index, list[Index]]:
     return (..., *inner, slice(None)), (..., *outer, slice(None)), borders
 
 
-def padded(image: Array, axes: Axes, planar: bool) -> Array:
+def padded(image: Array, axes: Window, planar: bool) -> Array:
     """The cells of (outer, ..., *spatial, channel) that the windows cover, with zeros for those outside it."""
     inner, outer, borders = overlap(axes)
     if not borders and planar == (image.strides[-1] != image.itemsize):
@@ -203,7 +203,7 @@ class Phase(NamedTuple):
     taps: tuple[slice, ...]
     windows: tuple[slice, ...]
     """The part of the padded grid of windows from which the cells gather."""
-    axes: Axes
+    axes: Window
     """How they gather from it."""
 
 
@@ -224,13 +224,13 @@ def _phases_along(axis: Axis) -> tuple[Axis, list[tuple[slice, slice, slice, Axi
 
 
 @functools.lru_cache(maxsize=256)
-def phases(axes: Axes) -> tuple[Axes, list[Phase]]:
+def phases(axes: Window) -> tuple[Window, list[Phase]]:
     """A transposed convolution as plain ones: how to pad the grid of windows, and each phase that meets a tap."""
     whole, parts = zip(*map(_phases_along, axes), strict=True)
     return whole, [Phase(*zip(*chosen, strict=True)) for chosen in itertools.product(*parts)]
 
 
-def window_view(padded: Array, axes: Axes) -> Array:
+def window_view(padded: Array, axes: Window) -> Array:
     """A padded image of (..., *spatial, channel) seen as (..., *windows, channel, *kernel)."""
     lead = padded.ndim - len(axes) - 1
     spatial = list(zip(axes, padded.strides[lead:-1], strict=True))

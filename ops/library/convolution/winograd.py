@@ -12,8 +12,8 @@ import numpy as np
 from ops import Array, Shape, Values, checkpoint
 from ops.formula import fused
 from ops.library.convolution.window import (
-    Axes,
     Index,
+    Window,
     channels_first,
     channels_last,
     new_image,
@@ -41,7 +41,7 @@ def _blocks(sizes: Shape) -> Shape:
     return tuple(-(-size // 2) for size in sizes)
 
 
-def pays(batch: int, w_shape: Shape, axes: Axes) -> bool:
+def pays(batch: int, w_shape: Shape, axes: Window) -> bool:
     """Whether the method applies, and is faster than the direct sum."""
     plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and 0 <= a.before <= 2 >= a.after >= 0 for a in axes)
     positions, tiles = (batch * math.prod(sizes) for sizes in (window_counts(axes), _blocks(window_counts(axes))))
@@ -54,7 +54,7 @@ def _tiles_at_once(w_shape: Shape) -> int:
     return max(_PIECE // (_POINTS * sum(w_shape[:2])), _TILES_FOR_FULL_SPEED)
 
 
-def scratch(batch: int, w_shape: Shape, axes: Axes) -> int:
+def scratch(batch: int, w_shape: Shape, axes: Window) -> int:
     """The elements that one piece holds at most."""
     down, across = _blocks(tuple(max(axis.size, axis.windows) + 2 for axis in axes))
     tiles = min(max(_tiles_at_once(w_shape), across) + across, batch * down * across)
@@ -125,7 +125,7 @@ def _multiplied(tiles: Array, filters: Array, planar: bool) -> Array:
     return products
 
 
-def convolve(x: Array, filters: Array, axes: Axes, threads: int) -> Array:
+def convolve(x: Array, filters: Array, axes: Window, threads: int) -> Array:
     """`filters` is packed. An infinity may give NaN in the windows that hold it."""
     (height, width), outputs = window_counts(axes), filters.shape[1] * filters.shape[3]
     down, across = _blocks((height, width))

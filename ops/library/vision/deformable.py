@@ -6,7 +6,7 @@ from typing import Any
 from ops import Draw, Ints, Node, Sample, Shape, Spec, Symbol, Term, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
-from ops.library.convolution.window import Axes, slide, spatial_sizes, window_counts
+from ops.library.convolution.window import Window, slide, spatial_sizes, window_counts
 from ops.library.vision.blending import BLEND, cells_of, combined, counting, taps_around, transposed
 
 
@@ -44,7 +44,7 @@ def _samples(draw: Draw) -> Sample:
     )  # fmt: skip
 
 
-def _by_point(x: Term, images: int, axes: Axes, components: int) -> Term:
+def _by_point(x: Term, images: int, axes: Window, components: int) -> Term:
     """Offsets or a mask as [images, components, *windows, *kernel]."""
     kernel, counts = [axis.kernel for axis in axes], window_counts(axes)
     moved = transposed(reshaped(x, (images, math.prod(kernel), components, math.prod(counts))), 0, 2, 3, 1)
