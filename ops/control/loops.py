@@ -6,8 +6,9 @@ import numpy as np
 
 from ops.control.rounds import ENDLESS, Loop, Round
 from ops.control.scan import stacked
-from ops.control.sequences import as_run, item_of, joined, moved_axis, sliced
+from ops.control.sequences import as_run, item_of, joined, sliced
 from ops.control.unfolding import Place, inlined, unfolding
+from ops.control.windows import moved_axis
 from ops.core.attributes import Ints
 from ops.core.errors import require
 from ops.core.schema import Op

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.control.scan import Rounds, op_for, stacked, work_of_a_round
-from ops.control.sequences import Items, as_one_run, as_run, held, item_of, joined, moved_axis, sliced
+from ops.control.sequences import Items, as_one_run, as_run, held, item_of, joined, sliced
 from ops.control.unfolding import Place, is_callers_fault
+from ops.control.windows import gather_ahead, numbers_of
 from ops.core.call import WORK_PER_CALL
 from ops.core.errors import LimitError, OpError
-from ops.core.registry import find
 from ops.core.spec import Spec
-from ops.graph.program import Optimisations
 from ops.graph.trace import Trace, UnsettledError
-from ops.transforms.batch import Batcher
 from opserve.dtypes import INT64, Array
 
 ENDLESS = 2**63 - 1
@@ -67,11 +65,11 @@ class Loop:
     def _round(self, states: Sequence[int], number: int) -> Round:
         trace = self.at.trace
         slices = [trace.reshaped(sliced(trace, x, number, number + 1), item_of(trace, x).shape) for x in self.stacks]
-        return self._numbered(trace.constant(np.array(number, INT64)), states, slices)
+        return self._numbered(trace.constant(np.array(number, INT64)), range(number, number + 1), states, slices)
 
-    def _numbered(self, number: int, states: Sequence[int], slices: Sequence[int]) -> Round:
+    def _numbered(self, number: int, span: range, states: Sequence[int], slices: Sequence[int]) -> Round:
         """Append a round, whose random ops draw by its number."""
-        self.at.trace.rounds.append(number)
+        self.at.trace.rounds.append((number, span))
         try:
             return self.body(number, states, slices)
         finally:
@@ -96,7 +94,7 @@ class Loop:
         number = trace.placeholder(Spec(INT64, ()), chained=False)
         formals = [_formal(trace, value) for value in states]
         slices = [trace.placeholder(item_of(trace, x), chained=False) for x in self.stacks]
-        goes_on, following, collected = self._numbered(number, formals, slices)
+        goes_on, following, collected = self._numbered(number, range(first, self.most), formals, slices)
         rounds, grown = Rounds[int](trace, self.most - first), {}
         for value, formal, result in zip(states, formals, following, strict=True):
             if value not in trace.containers:
@@ -114,9 +112,9 @@ class Loop:
             raise LimitError("work_limit", "The loop never ends, so it is past any limit of work (OPSERVE_MAX_WORK).")
         end = first + rounds.count
         rounds.stacks = {x: sliced(trace, whole, first, end) for x, whole in zip(slices, self.stacks, strict=True)}
-        rounds.stacks[number] = trace.apply("Range", *[trace.constant(np.array(x, INT64)) for x in (first, end, 1)])
+        rounds.stacks[number] = numbers_of(trace, range(first, end))
         collected = [*grown.values(), *collected]
-        _gather_ahead(rounds, number, [*rounds.following.values(), *collected])
+        gather_ahead(rounds, number, [*rounds.following.values(), *collected])
         results = iter(appended(at, rounds, collected))
         finals = dict(zip(rounds.initial, results, strict=False))
         trace.known.update({finals[formal]: array for formal, array in last.items()})
@@ -180,24 +178,3 @@ def _counted(rounds: Rounds[int], number: int, first: int, goes_on: int) -> tupl
         *arrays[: len(states)], verdict = program.run(arrays)
         count, more = count + 1, bool(verdict)
     return count, {state: np.array(array) for state, array in zip(states, arrays, strict=False)}
-
-
-def _gather_ahead(rounds: Rounds[int], number: int, results: Sequence[int]) -> None:
-    """Make a stack of each `x[i]`. In the body its gradient would be as large as x, and the loop's time quadratic."""
-    trace = rounds.trace
-    changing = {*rounds.initial, *rounds.stacks}
-    steps = trace.steps_between(changing, results)
-    changing.update(value for step in steps for value in step.outputs)
-    for step in steps:
-        if step.call.op is not find("Gather"):
-            continue
-        data, index = step.inputs
-        assert data is not None and index is not None
-        if data in changing or rounds.formals_for([index]) != {number} or trace.specs[index].size != 1:
-            continue
-        axis = step.call.attrs["axis"] % trace.specs[data].ndim
-        if rounds.count <= trace.specs[data].shape[axis]:
-            numbers = {number: rounds.stacks[number]}
-            indices = Batcher(trace, Optimisations()).batched(numbers, [index], rounds.count)[index]
-            (gathered,) = trace.add(step.call.op, [data, indices], step.call.attrs, step.origin)
-            rounds.stacks[step.outputs[0]] = moved_axis(trace, gathered, axis, 0)

@@ -253,8 +253,7 @@ def _sample_strides(attrs: Mapping[str, Any], strides: Mapping[int, int], count:
     scan: Scan = attrs["scan"]
     trace, formals, results = scan.body.reopened()
     mixed = [False] * len(results)
-    # Which rounds run is no part of a derivative.
-    given: dict[int, Any] = {formals[k]: stride for k, stride in strides.items() if k < len(formals)}
+    given: dict[int, Any] = {formals[k]: stride for k, stride in strides.items()}
     if any(trace.specs[x].size % (stride * count) for x, stride in given.items()):
         return mixed
     while True:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ops.control.unfolding import Place, inlined, unfolding
+from ops.control.windows import moved_axis
 from ops.core.call import MAX_OUTPUTS
 from ops.core.errors import require
 from ops.core.registry import find
@@ -53,12 +54,6 @@ def as_one_run(at: Place, runs: Sequence[int]) -> int:
     if len({item_of(at.trace, run) for run in runs}) != 1:
         raise UnsettledError
     return joined(at, runs)
-
-
-def moved_axis(trace: Trace, value: int, source: int, target: int) -> int:
-    order = [axis for axis in range(trace.specs[value].ndim) if axis != source]
-    order.insert(target, source)
-    return value if source == target else trace.apply("Transpose", value, perm=order)
 
 
 def sliced(trace: Trace, value: int, start: int, stop: int, axis: int = 0) -> int:

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ops.control.windows import moving_slice
 from ops.core.declare import unlisted
 from ops.core.errors import ArgumentError, OpError, require
+from ops.core.registry import find
 from ops.core.schema import Op, Port
 from ops.graph.graph import Graph, Origin
-from ops.graph.trace import Trace
+from ops.graph.trace import Trace, UnsettledError
 from opserve.dtypes import ALL, DType
 
 Unfold = Callable[..., int | Sequence[int]]
@@ -71,7 +73,13 @@ def inlined(trace: Trace, graph: Graph, arguments: Sequence[int]) -> list[int]:
     own = dict(zip(graph.inputs.values(), arguments, strict=True))
     for op, inputs, outputs, attrs, origin in graph.nodes:
         sources = [None if x is None else own[x] for x in inputs]
-        own.update(zip(outputs, trace.add(op, sources, attrs, origin, len(outputs)), strict=True))
+        try:
+            made = trace.add(op, sources, attrs, origin, len(outputs))
+        except UnsettledError:
+            if op is not find("Slice"):
+                raise
+            made = moving_slice(trace, sources, origin)
+        own.update(zip(outputs, made, strict=True))
     return [own[graph.names[name]] for name in graph.outputs]
 
 

@@ -94,8 +94,8 @@ class Trace:
         """The input that random ops draw from, once one does."""
         self._seed = seed or Seed()
         self._draws = 0
-        self.rounds: list[int] = []
-        """The round numbers of the loops whose bodies are being traced. Each round draws anew."""
+        self.rounds: list[tuple[int, range]] = []
+        """For each loop whose body is being traced, the value that is its round number, and what that may be."""
 
     @property
     def own_bytes(self) -> int:
@@ -120,7 +120,7 @@ class Trace:
             self.feed(self.key, "seed", self._seed.key())
         self._draws += 1
         key = self.apply("Add", self.key, self.constant(np.array([0, 0, self._draws - 1], np.uint64)))
-        for depth, number in enumerate(self.rounds, 1):
+        for depth, (number, _) in enumerate(self.rounds, 1):
             stride = self.constant(np.array([0, pow(_GOLDEN, depth, 2**64), 0], np.uint64))
             key = self.apply("Add", key, self.apply("Mul", self.cast(number, np.dtype(np.uint64)), stride))
         return key

@@ -79,6 +79,17 @@ def nested(inner_rounds):
             a = Gather(x, i) b = Gather(x, j) c = Mul(a, g) d = Add(b, c) out = Sin(d) }}> }}> }}"""
 
 
+def windowed(rounds):
+    return f"""({X}) => (double[N] y) <{CONSTANTS}, int64[1] two = {{2}}> {{ {ROUNDS} fewer = Sub(T, one)
+    y = Loop({rounds}, "", h0) <{BODY} => (bool on, double[N] next) {{
+        {ON} start = Unsqueeze(i, first) end = Add(start, two) rows = Slice(x, start, end, first)
+        sum = ReduceProd <keepdims = 0> (rows, first) s = Add(h, sum) next = Sin(s) }}> }}"""
+
+
+COUNTING = f"""({X}) => (double[N] y) <{CONSTANTS}, bool yes = {{1}}> {{ {ROUNDS}
+    y, end = Loop("", yes, h0, zero) <body = round (int64 i, bool go, double[N] h, int64 k)
+        => (bool on, double[N] next, int64 later) {{
+        row = Gather(x, k) s = Add(h, row) next = Sin(s) later = Add(k, one) on = Less(later, T) }}> }}"""
 SWAPPING = f"""({X}) => (double[N] p, double[N] q) <{CONSTANTS}> {{ {ROUNDS}
     g0 = Constant <value = double[3] {{1, 2, 3}}> ()
     p, q = Loop(T, "", h0, g0) <body = round (int64 i, bool go, double[N] h, double[N] g)
@@ -120,6 +131,9 @@ MODELS = {
     "guarded index": GUARDED_INDEX,
     "nested": nested("T"),
     "triangular": nested("i"),
+    "windows": windowed("fewer"),
+    "a short last window": windowed("T"),
+    "counting": COUNTING,
     "swapping": SWAPPING,
     "scanning": SCANNING,
     "editing": EDITING,
@@ -156,7 +170,7 @@ def test_a_plan_that_needs_only_shapes_is_cached(name):
     assert function.plan(inputs, differentiate=True) is function.plan({k: -x for k, x in inputs.items()}, True)
 
 
-@pytest.mark.parametrize("name", ["recurrent", "appending", "branching", "broadcast start", "optional"])
+@pytest.mark.parametrize("name", ["recurrent", "appending", "branching", "broadcast start", "optional", "windows"])
 def test_more_rounds_take_the_same_steps_and_linear_work(name):
     function = loaded(model_named(name))
     few, many = (function.plan(inputs_of(name, rounds), differentiate=True) for rounds in (5_000, 50_000))
@@ -167,6 +181,12 @@ def test_more_rounds_take_the_same_steps_and_linear_work(name):
 COUNTED = f"""m (int64 n, bool start, double[N] x) => (double[N] y, double[K, N] all) {{
     y, all = Loop(n, start, x) <{BODY} => (bool on, double[N] next, double[N] kept) {{
         {ON} next = Add(h, x) kept = Identity(h) }}> }}"""
+
+
+def test_a_loop_that_keeps_its_own_count_has_a_gradient_of_linear_work():
+    function = loaded(model_named("counting"))
+    few, many = (function.plan({"x": doubles(rounds, 500)}, differentiate=True) for rounds in (100, 1000))
+    assert many.cost.flops < 10.1 * few.cost.flops
 
 
 def test_an_input_that_counts_the_rounds_is_part_of_the_key():
@@ -238,6 +258,13 @@ def test_weights_that_a_body_reads_have_gradients():
     expected = loaded(model).gradient(inputs).gradients["w"]
     model.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop("w"), "w"))
     assert_near(loaded(model, expose_internals=True).gradient(inputs, wrt=["w"]).gradients["w"], expected, 1e-12)
+
+
+def test_a_scan_of_opset_8_takes_each_sample_for_its_own_length():
+    text = """m (int64[2] n, double[2, 3] h, double[2, 4, 3] x) => (double[2, 3] y, double[2, 4, 3] all) {
+        y, all = Scan(n, h, x) <num_scan_inputs = 1, directions = [1], body = round (double[3] g, double[3] a)
+            => (double[3] next, double[3] u) { u = Mul(g, a) next = Add(u, a) }> }"""
+    check_model(parsed(text, opset=8), {"h": doubles(2, 3), "x": doubles(2, 4, 3), "n": np.array([4, 2])})
 
 
 def test_half_precision_has_its_derivatives_through_a_loop():
