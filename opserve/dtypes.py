@@ -31,7 +31,7 @@ BY_NAME: dict[str, DType] = {name: np.dtype(scalar) for name, scalar, _, _ in _T
 BY_ONNX_NUMBER: dict[int, DType] = {number: BY_NAME[name] for name, _, _, number in _TABLE}
 NAMES: dict[DType, str] = {dtype: name for name, dtype in BY_NAME.items()}
 PROTOCOL_NAMES: dict[DType, str] = {BY_NAME[name]: protocol for name, _, protocol, _ in _TABLE}
-_SPELLINGS = BY_NAME | {protocol.lower(): dtype for dtype, protocol in PROTOCOL_NAMES.items()}
+SPELLINGS = BY_NAME | {text: dtype for dtype, name in PROTOCOL_NAMES.items() for text in (name, name.lower())}
 
 BOOL, INT32, INT64 = BY_NAME["bool"], BY_NAME["int32"], BY_NAME["int64"]
 FLOAT16, BFLOAT16 = BY_NAME["float16"], BY_NAME["bfloat16"]
@@ -51,7 +51,7 @@ ALL = NUMBERS | {BOOL}
 def parse_dtype(name: str) -> DType:
     """The dtype that `name` spells, in any letter case. Raises ValueError with a message for the user."""
     lowered = name.lower()
-    if (dtype := _SPELLINGS.get(lowered)) is not None:
+    if (dtype := SPELLINGS.get(lowered)) is not None:
         return dtype
     if lowered in ("float", "int", "uint"):
         raise ValueError(

@@ -3,18 +3,23 @@
 import itertools
 import math
 import re
+import struct
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from opserve.dtypes import BOOL, FLOAT64, FLOATS, MAX_RANK, NAMES, Array, DType, cast
+from opserve.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, MAX_RANK, NAMES, Array, DType, cast
 
 Place = tuple[str | int, ...]
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 DECIMAL = re.compile(r"-?[0-9]{1,20}")
+SHORT_LIST = 256
+"""Up to this length, Python handles a list in less time than NumPy takes to start."""
+_PLAIN = frozenset({int, float})
+_STRUCT_CODES = {FLOAT32: "f", FLOAT64: "d"}
 _KIND_NAMES = {type(None): "null", dict: "an object", bool: "true or false"}
 
 
@@ -47,6 +52,17 @@ def _if_all_floats(items: list[Any]) -> Array | None:
     return np.ndarray(len(items), ">f8", packed, start + 1, (9,))
 
 
+def short_floats(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array | None:
+    """A short flat list of plain numbers as floats of this shape. None for anything else, which `Numbers` reads."""
+    if type(data) is not list or len(data) > SHORT_LIST or len(data) != math.prod(shape) or dtype not in _STRUCT_CODES:
+        return None
+    try:
+        packed = struct.pack(f"<{len(data)}{_STRUCT_CODES[dtype]}", *data)
+    except (OverflowError, struct.error):
+        return None
+    return np.ndarray(shape, dtype, packed) if _PLAIN.issuperset(map(type, data)) else None
+
+
 class Numbers:
     """A number or nested lists of them, flattened and waiting for a dtype."""
 
@@ -68,7 +84,8 @@ class Numbers:
         self._flat, self._wide, self._kinds, self._loc = level, floats, kinds, loc
         self.shape = tuple(shape)
         self.boolean = kinds == {bool}
-        self._refuse_kinds(kinds - {int, float, bool, str})
+        if not kinds <= _PLAIN:
+            self._refuse_kinds(kinds - {int, float, bool, str})
 
     def __repr__(self) -> str:
         return repr(self._flat)
@@ -82,6 +99,8 @@ class Numbers:
         return WireError("invalid_value", f"Element {index} (counted flat, from 0) {complaint}.", self._loc)
 
     def typed(self, dtype: DType) -> Array:
+        if (array := short_floats(self._flat, dtype, self.shape)) is not None:
+            return array
         if dtype != BOOL:
             self._refuse_kinds(self._kinds & {bool})
         return (self._floats(dtype) if dtype in FLOATS else self._integers(dtype)).reshape(self.shape)

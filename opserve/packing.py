@@ -11,7 +11,7 @@ import orjson
 import pybase64
 
 from opserve.dtypes import FLOAT64, FLOATS, Array
-from opserve.numbers import nested_lists
+from opserve.numbers import SHORT_LIST, nested_lists
 
 Chunks = list[bytes | memoryview]
 Piece = TypeVar("Piece")
@@ -21,34 +21,39 @@ JOINED_BYTES = 16_384
 # Number lists are written in pieces of this many items, which bounds the memory, and the wait of other threads.
 ITEMS_AT_ONCE = 50_000
 # Holds the place of tensor data in an encoded message, and is never sent.
+_NULL = ord("n")
 _MARK = os.urandom(16).hex().encode()
 
 
-class Gap:
-    """Stands in a message for the data of an array that is not known yet."""
+class Format(NamedTuple):
+    """One way to write messages. A message with a gap for each tensor's data gives a frame, which arrays then fill."""
 
-    __slots__ = ("nbytes",)
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-
-
-class Form(NamedTuple):
-    """An encoded message with its tensor data left out. It can be filled again and again."""
-
-    first: bytes
-    following: list[bytes]
-    """What comes after each gap."""
+    dump: Callable[..., bytes]
+    gap: Callable[[int], Any]
+    """What stands in a message for an array of so many bytes."""
     encode: Callable[[Array], bytes | memoryview]
 
-    def splice(self, data: Iterable[Piece]) -> list[bytes | Piece]:
-        pieces: list[bytes | Piece] = [self.first]
-        for pair in zip(data, self.following):  # noqa: B905
-            pieces += pair
-        return pieces
+    def frame(self, message: Any) -> list[bytes]:
+        """The encoded message, cut at its gaps."""
+        return self.dump(message).split(_MARK)
 
-    def fill(self, arrays: Sequence[Array]) -> Chunks:
-        return self.splice(map(self.encode, arrays))
+    def pack(self, message: Any) -> Chunks:
+        """For a message that holds the arrays themselves."""
+        arrays: list[Array] = []
+
+        def mark(array: Array) -> Any:
+            arrays.append(array)
+            return self.gap(array.nbytes)
+
+        return spliced(self.dump(message, mark).split(_MARK), [*map(self.encode, arrays)])
+
+
+def spliced(frame: Sequence[bytes], data: Sequence[Piece]) -> list[bytes | Piece]:
+    if len(data) == 1:
+        return [frame[0], data[0], frame[1]]
+    pieces: list[Any] = [None] * (2 * len(data) + 1)
+    pieces[::2], pieces[1::2] = frame, data
+    return pieces
 
 
 def raw_bytes(array: Array) -> bytes | memoryview:
@@ -58,38 +63,16 @@ def raw_bytes(array: Array) -> bytes | memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def msgpack_form(message: Any, as_lists: bool = False, found: list[Array] | None = None) -> Form:
-    """Each Gap or array in the message becomes a gap, and is added to `found`."""
-
-    def mark(data: Any) -> msgspec.Raw:
-        if found is not None:
-            found.append(data)
-        return msgspec.Raw(_MARK if as_lists else b"\xc6" + data.nbytes.to_bytes(4) + _MARK)
-
-    first, *following = msgspec.msgpack.encode(message, enc_hook=mark).split(_MARK)
-    return Form(first, following, _msgpack_lists if as_lists else raw_bytes)
-
-
-def json_form(message: Any, as_lists: bool = False, found: list[Array] | None = None) -> Form:
-    """Each Gap or array in the message becomes a gap, and is added to `found`."""
-
-    def mark(data: Any) -> orjson.Fragment:
-        if found is not None:
-            found.append(data)
-        return orjson.Fragment(_MARK if as_lists else b'"%b"' % _MARK)
-
-    first, *following = orjson.dumps(message, mark).split(_MARK)
-    return Form(first, following, _json_lists if as_lists else _base64)
-
-
 def pack_msgpack(message: Any, as_lists: bool = False) -> Chunks:
-    arrays: list[Array] = []
-    return msgpack_form(message, as_lists, arrays).fill(arrays)
+    return FORMATS[True, as_lists].pack(message)
 
 
 def pack_json(message: Any, as_lists: bool = False) -> Chunks:
-    arrays: list[Array] = []
-    return json_form(message, as_lists, arrays).fill(arrays)
+    return FORMATS[False, as_lists].pack(message)
+
+
+def _dump_msgpack(message: Any, hook: Callable[[Any], Any] | None = None) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=hook)
 
 
 def _base64(array: Array) -> bytes:
@@ -129,6 +112,8 @@ def _msgpack_pieces(array: Array) -> Iterator[bytes]:
 
 
 def _json_lists(array: Array) -> bytes:
+    if 0 < array.size <= SHORT_LIST // 4 and _NULL not in (text := orjson.dumps(array.tolist())):
+        return text
     return _joined(_json_pieces(array))
 
 
@@ -151,6 +136,16 @@ def _short_json_lists(array: Array) -> bytes:
         # Floats are written as float64, which every reader parses to exactly the value computed.
         plain = np.array(array, FLOAT64 if array.dtype in FLOATS else array.dtype, order="C")
         text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
-        if b"n" not in text:  # orjson writes null for what is not finite.
+        if _NULL not in text:  # orjson writes null for what is not finite.
             return text
     return orjson.dumps(nested_lists(array))
+
+
+_BARE_GAP, _QUOTED_GAP = orjson.Fragment(_MARK), orjson.Fragment(b'"%b"' % _MARK)
+FORMATS = {
+    (True, False): Format(_dump_msgpack, lambda nbytes: msgspec.Raw(b"\xc6" + nbytes.to_bytes(4) + _MARK), raw_bytes),
+    (True, True): Format(_dump_msgpack, lambda _: msgspec.Raw(_MARK), _msgpack_lists),
+    (False, False): Format(orjson.dumps, lambda _: _QUOTED_GAP, _base64),
+    (False, True): Format(orjson.dumps, lambda _: _BARE_GAP, _json_lists),
+}
+"""By whether it is msgpack rather than JSON, and whether tensors are number lists rather than bytes."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pybase64
 
-from opserve.dtypes import BOOL, BY_NAME, MAX_RANK, NAMES, Array, DType, parse_dtype
-from opserve.numbers import DECIMAL, NON_FINITE, Numbers, Place, WireError, rank_error
+from opserve.dtypes import BOOL, MAX_RANK, NAMES, SPELLINGS, Array, DType, parse_dtype
+from opserve.numbers import DECIMAL, NON_FINITE, Numbers, Place, WireError, rank_error, short_floats
 
 # A reply's tensors carry a name, and may be sent back as they are.
 _FIELDS = frozenset({"dtype", "shape", "data", "name"})
@@ -47,20 +47,28 @@ def read_header(tensor: dict[str, Any], loc: Place) -> tuple[DType | None, tuple
         detail = f"A tensor has no field {unknown!r}. Its fields are dtype, shape and data."
         raise WireError("unknown_field", detail, (*loc, unknown))
     name, shape = tensor.get("dtype"), tensor.get("shape")
-    dtype = None if name is None else read_dtype(name, (*loc, "dtype"))
-    return dtype, None if shape is None else read_shape(shape, (*loc, "shape"))
+    if type(name) is not str or (dtype := SPELLINGS.get(name)) is None:
+        dtype = None if name is None else read_dtype(name, (*loc, "dtype"))
+    if type(shape) is list and len(shape) <= MAX_RANK:
+        for size in shape:
+            if type(size) is not int or size < 1:
+                break
+        else:
+            if math.prod(shape) < _MAX_ELEMENTS:
+                return dtype, tuple(shape)
+    return dtype, None if shape is None else _read_shape(shape, (*loc, "shape"))
 
 
 def read_dtype(name: Any, loc: Place) -> DType:
     if type(name) is not str:
         raise WireError("invalid_dtype", 'A dtype is a name, such as "float32".', loc)
     try:
-        return BY_NAME[name] if name in BY_NAME else parse_dtype(name)
+        return parse_dtype(name)
     except ValueError as error:
         raise WireError("invalid_dtype", str(error), loc) from None
 
 
-def read_shape(shape: Any, loc: Place) -> tuple[int, ...]:
+def _read_shape(shape: Any, loc: Place) -> tuple[int, ...]:
     if type(shape) not in (list, tuple):
         raise WireError("invalid_shape", "A shape is a list of whole numbers.", loc)
     if len(shape) > MAX_RANK:
@@ -85,13 +93,15 @@ def read_tensor(tensor: Any, loc: Place = ()) -> Array | Numbers:
     data, at = tensor.get("data"), (*loc, "data")
     if data is None:
         raise WireError("missing_field", "The tensor has no data.", at)
-    if is_bytes(tensor):
+    if type(data) is not list and is_bytes(tensor):
         if dtype is None or shape is None:
             missing = "dtype" if dtype is None else "shape"
             raise WireError("missing_field", f"A tensor whose data is bytes needs a {missing}.", (*loc, missing))
         if type(data) in (str, Base64):
             data = decode_base64(data if type(data) is str else data.text, at)
         return from_bytes(data, dtype, shape, at)
+    if dtype is not None and shape is not None and (array := short_floats(data, dtype, shape)) is not None:
+        return array
     numbers = Numbers(data, at)
     if shape is not None and shape != numbers.shape:
         found = numbers.shape

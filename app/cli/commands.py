@@ -1,16 +1,22 @@
 """Every command's arguments and help. Each imports what does its work only when it runs, so that --help is quick."""
 
+import functools
+import inspect
 import io
 import os
 import signal
 import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from app.cli.failure import MISUSED, CommandError, printable
 from opserve import __version__
+
+if TYPE_CHECKING:
+    from app.cli.backend import Verb
 
 cli = Typer(
     add_completion=False,
@@ -139,41 +145,8 @@ def describe(
         show_description(backend.describe(target), as_json)
 
 
-@cli.command(context_settings=_NEGATIVE_NUMBERS)
-def run(
-    target: Target,
-    tensors: Tensors = None,
-    attr: Attrs = None,
-    tangent: Tangents = None,
-    stacked: Stacked = False,
-    stop_gradient: Stops = None,
-    seed: DrawSeed = None,
-    num_outputs: NumOutputs = None,
-    select: Select = None,
-    save: Save = None,
-    as_json: AsJson = False,
-    url: Url = None,
-    plugin: Plugins = None,
-    expose_internals: Internals = False,
-) -> None:
-    """Run an op, a graph or a model.
-
-    \b
-    opserve run LeakyRelu "[-1, 0, 2]" -a alpha=0.1
-    opserve run MatMul a.npy b.npy --save product.npy
-    opserve run Sin "[0, 1]" --tangent "[1, 1]"
-    opserve run resnet18.onnx image=float32:cat.npy --json
-    """
-    from app.cli.choosing import backend_of
-    from app.cli.computing import Call, compute
-
-    with backend_of(url, plugin, expose_internals) as backend:
-        call = Call("run", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient, seed)
-        compute(backend, call, save, as_json)
-
-
-@cli.command(context_settings=_NEGATIVE_NUMBERS)
-def gradient(
+def _compute(
+    verb: "Verb",
     target: Target,
     tensors: Tensors = None,
     attr: Attrs = None,
@@ -203,6 +176,38 @@ def gradient(
     plugin: Plugins = None,
     expose_internals: Internals = False,
 ) -> None:
+    from app.cli.choosing import backend_of
+    from app.cli.computing import Call, compute
+
+    with backend_of(url, plugin, expose_internals) as backend:
+        call = Call(verb, target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient, seed)
+        call = call._replace(output_grads=grad, wrt=wrt, jacobian=jacobian, hessian=hessian, per_sample=per_sample)
+        compute(backend, call, save, as_json)
+
+
+def _add_verb(verb: "Verb", text: str, without: Collection[str] = ()) -> None:
+    """Make `_compute` a command, without some of its options."""
+    command = functools.wraps(_compute)(lambda **arguments: _compute(verb, **arguments))
+    kept = [x for x in inspect.signature(_compute).parameters.values() if x.name not in ("verb", *without)]
+    vars(command)["__signature__"] = inspect.Signature(kept)
+    command.__annotations__ = {x.name: x.annotation for x in kept}
+    cli.command(verb, help=text, context_settings=_NEGATIVE_NUMBERS)(command)
+
+
+_add_verb(
+    "run",
+    """Run an op, a graph or a model.
+
+    \b
+    opserve run LeakyRelu "[-1, 0, 2]" -a alpha=0.1
+    opserve run MatMul a.npy b.npy --save product.npy
+    opserve run Sin "[0, 1]" --tangent "[1, 1]"
+    opserve run resnet18.onnx image=float32:cat.npy --json
+    """,
+    without=("grad", "wrt", "jacobian", "hessian", "per_sample"),
+)
+_add_verb(
+    "gradient",
     """Run it, and give the gradients of its inputs too.
 
     \b
@@ -210,15 +215,8 @@ def gradient(
     opserve gradient Mul A=a.npy B=3 --wrt A --grad dc.npy
     opserve gradient graph.json x=x.npy --jacobian --save result.npz
     opserve gradient field.onnx points.npy --hessian trace --per-sample
-    """
-    from app.cli.choosing import backend_of
-    from app.cli.computing import Call, compute
-
-    with backend_of(url, plugin, expose_internals) as backend:
-        call = Call("gradient", target, tensors, attr, num_outputs, select, tangent, stacked, stop_gradient, seed)
-        call = call._replace(output_grads=grad, wrt=wrt, jacobian=jacobian, hessian=hessian, per_sample=per_sample)
-        compute(backend, call, save, as_json)
-
+    """,
+)
 
 OpNames = Annotated[
     list[str] | None,

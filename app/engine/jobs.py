@@ -1,6 +1,7 @@
 """The three verbs on the three targets, free of any transport: an envelope becomes a job to plan and run."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,7 +25,9 @@ from opserve.wire import Base64, read_header, read_tensor
 Verb = Literal["run", "gradient", "plan"]
 VERBS: tuple[Verb, ...] = ("run", "gradient", "plan")
 
-_JUST_RUN = Wanted()
+_PLAINLY_WANTED = {"run": Wanted(), "gradient": Wanted(differentiate=True)}
+_NO_BEARING_ON_WANTED = frozenset({"inputs", "output_grads", "attrs", "num_outputs", "encoding", "tangents", "seed"})
+_TEXT = frozenset({str})
 _MAY_NAME_INTERNALS = [("inputs",), ("wrt",), ("outputs",), ("tangents",), ("stop_gradients",)]
 _WRAP_HINT = "The outer list of inputs holds the arguments: for one tensor write [[1, 2, 3]], not [1, 2, 3]."
 
@@ -106,17 +109,25 @@ class Job:
 def op_job(op: Op, verb: Verb, message: Any) -> Job:
     fields = validated(envelope.OpCall if verb == "run" else envelope.OpGradient, message)
     given, attrs, count = _collection(fields, "inputs"), fields.get("attrs"), fields.get("num_outputs")
-    if type(given) is list:
-        if len(given) > 1:
-            _refuse_flat_numbers(op, given)
-        keys: Sequence[Key | None] = [None if tensor is None else index for index, tensor in enumerate(given)]
-    else:
-        keys = _keys_by_position(op, given)
-        if None in keys:
-            _refuse_missing_names(op, keys)
-    present = tuple([key is not None for key in keys])
+    if type(given) is list and len(given) > 1:
+        _refuse_flat_numbers(op, given)
+    names = None if type(given) is list else tuple(given)
+    filled = tuple([x is not None for x in (given.values() if names else given)])
+    # Variadic ops may take thousands of inputs, which are not worth keeping.
+    present, keys = (_op_inputs if len(filled) <= 8 else _op_inputs.__wrapped__)(op, names, filled)
     graph = op_graph(op, present, attrs, count)
-    return _job(verb, graph, fields, given, {name: keys[index] for name, index in graph.inputs.items()})
+    return _job(verb, graph, fields, given, zip(graph.inputs, keys))  # noqa: B905
+
+
+@functools.lru_cache(maxsize=1024)
+def _op_inputs(op: Op, names: tuple[str, ...] | None, filled: tuple[bool, ...]) -> tuple[tuple[bool, ...], list[Key]]:
+    """Whether each of the op's inputs is present, and the caller's name or position for those that are."""
+    if names is None:
+        return filled, [index for index, is_filled in enumerate(filled) if is_filled]
+    keys = _keys_by_position(op, dict(zip(names, filled, strict=True)))
+    if None in keys:
+        _refuse_missing_names(op, keys)
+    return tuple([key is not None for key in keys]), [key for key in keys if key is not None]
 
 
 def graph_job(verb: Verb, message: Any, max_nodes: int, models: Mapping[str, Model]) -> Job:
@@ -128,7 +139,7 @@ def graph_job(verb: Verb, message: Any, max_nodes: int, models: Mapping[str, Mod
         raise OpError("invalid_request", 'A graph\'s inputs are named: {"inputs": {"x": …}}.', ("inputs",))
     names = [name for name, tensor in given.items() if tensor is not None]
     used = models_of(fields["nodes"], models, max_nodes)
-    job = _job(verb, written_graph(names, fields, used), fields, given, {name: name for name in names})
+    job = _job(verb, written_graph(names, fields, used), fields, given, zip(names, names))  # noqa: B905
     job.models = used
     return job
 
@@ -141,16 +152,15 @@ def model_job(graph: Graph, verb: Verb, message: Any) -> Job:
         detail = f"The model takes {len(graph.inputs)} input(s), {names}, but got {len(given)}."
         raise OpError("arity", f"{detail} {_WRAP_HINT}" if _are_scalars(given) else detail, ("inputs",))
     pairs = zip(graph.inputs, range(len(given)), strict=True) if type(given) is list else zip(given, given, strict=True)
-    keys = {name: key for name, key in pairs if given[key] is not None}
-    return _job(verb, graph, fields, given, keys)
+    return _job(verb, graph, fields, given, [(name, key) for name, key in pairs if given[key] is not None])
 
 
-def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, Any]) -> Job:
+def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Iterable[tuple[str, Any]]) -> Job:
     read = _tensor_or_spec if verb == "plan" else read_tensor
     inputs: dict[str, Given] = {}
     sent: list[Any] = []
     undecoded: dict[int, Place] = {}
-    for name, key in keys.items():
+    for name, key in keys:
         tensor, loc = given[key], ("inputs", key)
         if (spec := _spec_of_long_base64(tensor, loc)) and name not in graph.deciding:
             inputs[name], undecoded[len(sent)] = spec, loc
@@ -172,8 +182,8 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Mapping[str, A
 
 
 def _wanted(verb: Verb, fields: Any, has_seeds: bool) -> Wanted:
-    if verb == "run" and len(fields) == 1 and "inputs" in fields:
-        return _JUST_RUN
+    if verb != "plan" and _NO_BEARING_ON_WANTED.issuperset(fields):
+        return _PLAINLY_WANTED[verb]
     outputs, wrt, hessian = fields.get("outputs"), fields.get("wrt"), fields.get("hessian")
     jacobian, gradients_only = bool(fields.get("jacobian")), bool(fields.get("gradients_only"))
     per_sample = bool(fields.get("per_sample"))
@@ -199,7 +209,7 @@ def _collection(fields: Any, field: str) -> Any:
         return []
     if type(tensors) is dict and type(tensors.get("dtype")) is str and "data" in tensors:
         raise OpError("invalid_request", f"{field} holds several tensors: put this one in a list.", (field,))
-    if type(tensors) is not list and not (type(tensors) is dict and all(type(name) is str for name in tensors)):
+    if type(tensors) is not list and not (type(tensors) is dict and _TEXT.issuperset(map(type, tensors))):
         raise OpError("invalid_request", f"{field} must be a list of tensors, or an object of them by name.", (field,))
     if len(tensors) > MAX_NAMES:
         detail = f"{field} may hold at most {MAX_NAMES:,} tensors. To send one list of numbers, wrap it: [[1, 2, 3]]."
@@ -225,9 +235,9 @@ def _refuse_flat_numbers(op: Op, given: list[Any]) -> None:
         raise
 
 
-def _keys_by_position(op: Op, given: dict[str, Any]) -> list[Key | None]:
+def _keys_by_position(op: Op, given: dict[str, bool]) -> list[Key | None]:
     keys: list[Key | None] = [None] * sum(not port.optional for port in op.inputs)
-    for name, tensor in given.items():
+    for name, is_filled in given.items():
         position = op.input_position(name)
         if position is None or position > len(given) + len(op.inputs) or (position < len(keys) and keys[position]):
             names = [port.name + "_0" * port.variadic for port in op.inputs]
@@ -235,7 +245,7 @@ def _keys_by_position(op: Op, given: dict[str, Any]) -> list[Key | None]:
             hint = " It is an attribute: give it in attrs." if name in op.attrs else suggestion(name, names)
             detail = f"{op.name} has no input {quoted(name)}.{hint} Its inputs are {listed}."
             raise OpError("unknown_name", detail, ("inputs", name))
-        if tensor is not None:
+        if is_filled:
             keys += [None] * (position + 1 - len(keys))
             keys[position] = name
     return keys

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from app.engine.jobs import VERBS, Job, Verb, graph_job, model_job, op_job
@@ -15,13 +16,14 @@ from ops.core.errors import quoted
 from ops.core.registry import find
 from ops.graph.model import find_model
 from ops.graph.plan import Plan
-from opserve.dtypes import NAMES, Array
-from opserve.packing import Gap, json_form, msgpack_form
+from opserve.dtypes import NAMES
+from opserve.packing import FORMATS, spliced
 from opserve.wire import is_bytes
 
 MSGPACK_TYPES = (b"application/msgpack", b"application/x-msgpack", b"application/vnd.msgpack")
 # Node's fetch sends text/plain, and `curl -d` the form type, unless told otherwise.
 JSON_TYPES = (b"application/json", b"", b"text/plain", b"text/json", b"application/x-www-form-urlencoded")
+_MSGPACK_HEADERS, _JSON_HEADERS = ([(b"content-type", types[0])] for types in (MSGPACK_TYPES, JSON_TYPES))
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,21 +48,24 @@ def _replies_in_msgpack(accept: bytes, sent_msgpack: bool) -> bool:
     return sent_msgpack if weights[True] == weights[False] else weights[True] > weights[False]
 
 
-def answer_of(job: Job, plan: Plan, results: Sequence[Array | Gap]) -> dict[str, Any]:
-    """The reply's message, with each tensor's data not yet encoded."""
-    tensors: list[dict[str, Any]] = [{"dtype": NAMES[dtype], "shape": shape} for dtype, shape in plan.results]
-    for tensor, result in zip(tensors, results):  # noqa: B905
-        tensor["data"] = result
-    answer: dict[str, Any] = {
-        field: [{"name": name, **tensor} for name, tensor in named] for field, named in plan.by_field(tensors).items()
-    }
+def answer_of(job: Job, plan: Plan, gap: Callable[[int], Any]) -> dict[str, Any]:
+    """The reply's message, with a gap for each tensor's data."""
+    answer: dict[str, Any] = {}
+    specs, has_data = iter(plan.results), job.verb != "plan"
+    for field, names in plan.names.items():
+        tensors = answer[field] = []
+        for name in names:
+            dtype, shape = next(specs)
+            tensors.append(tensor := {"name": name, "dtype": NAMES[dtype], "shape": shape})
+            if has_data:
+                tensor["data"] = gap(math.prod(shape) * dtype.itemsize)
     if job.verb == "plan":
         # Counts past int64 can only come from absurd shapes, and neither format holds them.
         answer["cost"] = {name: min(count, 2**63 - 1) for name, count in plan.cost._asdict().items()}
         answer |= {"memory": min(plan.memory, 2**63 - 1), "work": min(plan.work, 2**63 - 1)}
     if job.models:
         answer["models"] = {name: model.identity for name, model in job.models.items()}
-    return answer | job.drawn(plan)
+    return answer | job.drawn(plan) if plan.draws or plan.drew else answer
 
 
 class _Writer(NamedTuple):
@@ -72,13 +77,13 @@ class _Writer(NamedTuple):
         return lists_size(plan.results) if self.as_lists else bytes_size(plan.results, not self.msgpack)
 
     def prepare(self, job: Job, plan: Plan) -> Write:
-        form_of, media_type = (msgpack_form, MSGPACK_TYPES[0]) if self.msgpack else (json_form, JSON_TYPES[0])
-        gaps = [] if job.verb == "plan" else [Gap(spec.nbytes) for spec in plan.results]
-        form = form_of(answer_of(job, plan, gaps) | self.identity, self.as_lists)
-        headers = [(b"content-type", media_type)]
-        if not (self.msgpack or self.as_lists) and sum(gap.nbytes for gap in gaps) > SLICE:
-            return lambda results: Reply(headers, form.splice(map(Base64Text, results)))
-        return lambda results: Reply(headers, form.fill(results))
+        msgpack, as_lists, identity = self
+        form, headers = FORMATS[msgpack, as_lists], _MSGPACK_HEADERS if msgpack else _JSON_HEADERS
+        answer = answer_of(job, plan, form.gap)
+        frame, encode = form.frame(answer | identity if identity else answer), form.encode
+        if not (msgpack or as_lists) and sum([spec.nbytes for spec in plan.results]) > SLICE:
+            return lambda results: Reply(headers, spliced(frame, [*map(Base64Text, results)]))
+        return lambda results: Reply(headers, spliced(frame, [*map(encode, results)]))
 
 
 def _endpoint(

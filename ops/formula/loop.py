@@ -18,7 +18,7 @@ from ops.formula.lowering import inlined, lowered
 from ops.formula.nest import MOST_STASHED, WIDEST
 from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms
 from ops.formula.tracing import Formula, Tracer, term_of
-from ops.formula.walk import LONGEST_STASH, SUM_LANES, Pattern, Walk, vectors_in_a_row, walk_of
+from ops.formula.walk import LONGEST_STASH, SUM_LANES, Pattern, Walk, tiled, vectors_in_a_row, walk_of
 from ops.runtime.budget import checkpoint
 from ops.runtime.cache import BoundedCache
 from ops.runtime.layout import allocator, cuts, kept_shape, shared_order
@@ -153,6 +153,8 @@ class Loop:
             self._kernel.evaluator.run(Block(self._shape), arrays, outputs)
             if route.slot:
                 route.slot.charge(time.perf_counter() - started)
+        elif wide := tiled(route.walk):
+            self._run_tiled(route, wide, (*arrays, *outputs), bool(code))
         else:
             self._run_in_pieces(route, (*arrays, *outputs), bool(code))
         return outputs
@@ -190,6 +192,18 @@ class Loop:
             block = Block(tuple([self._shape[axis] for axis in order]), len(self._axes), along=True)
             self._kernel.evaluator.run(block, views[: len(arrays)], views[len(arrays) :])
         return outputs
+
+    def _run_tiled(self, route: _Route, wide: Walk, arrays: tuple[Array, ...], is_compiled: bool) -> None:
+        (count, length), rows = route.walk.kept, wide.kept[1] // route.walk.kept[1]
+        tiles = [
+            as_strided(x, (rows, length), (0, across)).copy() if across and not down else x
+            for x, (down, across) in zip(arrays, wide.strides, strict=True)
+        ]
+        self._run_in_pieces(
+            route._replace(walk=wide, table=wide.table(), whole=_box(wide.kept)), (*tiles,), is_compiled
+        )
+        if count % rows:
+            self._work(route, arrays, [(slice(count - count % rows, count),)])
 
     def _run_in_pieces(self, route: _Route, arrays: tuple[Array, ...], is_compiled: bool) -> None:
         threads, walk = self._threads(), route.walk

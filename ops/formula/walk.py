@@ -12,6 +12,8 @@ SUM_LANES = 32
 """A sum along the vector axis keeps this many partial sums on every processor, and then adds them in halves."""
 # A shorter row fills too few lanes.
 _SHORT_ROW = 17
+# Rows under the first length are taken together, up to the second, once there are this many such groups.
+_TILED_ROW, _TILE, _FEWEST_TILES = 64, 2048, 16
 LONGEST_STASH = 4096
 """In vectors. Past the cache, it is as quick to compute a value again."""
 
@@ -76,6 +78,24 @@ def walk_of(arrays: Sequence[Array], shape: Shape, order: Sequence[int], axes: C
     return (
         walk._replace(pattern=walk.pattern._replace(stashes=vectors_in_a_row(walk) <= LONGEST_STASH)) if axes else walk
     )
+
+
+def tiled(walk: Walk) -> Walk | None:
+    """The walk that takes many short rows as one, given a tile in place of each array that repeats a single row.
+
+    It has the same pattern, and leaves out the last rows that fill no tile. None if it would not pay, or cannot be.
+    """
+    if walk.reduced or len(walk.kept) != 2:
+        return None
+    count, length = walk.kept
+    if length >= _TILED_ROW or count * length < _FEWEST_TILES * _TILE:
+        return None
+    for (down, across), step in zip(walk.strides, walk.pattern.steps, strict=True):
+        if down != across * length and (down or step != 1):
+            return None
+    rows = _TILE // length // 16 * 16
+    strides: list[Shape] = [(down * rows, across) for down, across in walk.strides]
+    return walk._replace(kept=(count // rows, rows * length), strides=strides)
 
 
 def vectors_in_a_row(walk: Walk) -> int:

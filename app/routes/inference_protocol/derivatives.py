@@ -1,7 +1,6 @@
 """Derivatives under /v2, where tensors are told apart by the ends of their names and fields are parameters."""
 
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Collection, Container, Iterable
 
 from app.envelope import SUFFIXES
 from ops.core.schema import Op
@@ -27,15 +26,13 @@ def _stems(names: Iterable[str], field: Field, own: Container[str]) -> dict[str,
     return {name: name.removesuffix(suffix) for name in names if name.endswith(suffix) and name not in own}
 
 
-def take_directions(target: Op | Model, gradient: bool, tensors: dict[str, Any]) -> dict[str, Any]:
-    """The fields `tangents` and `output_grads`, whose tensors are removed from the inputs."""
+def directions_among(target: Op | Model, gradient: bool, names: Collection[str]) -> dict[str, dict[str, str]]:
+    """The inputs that are `tangents` and `output_grads` under /v1, each by its name there."""
     own = _own_names(target)[0]
-    fields = {"tangents": _stems(tensors, "tangents", own)}
+    fields = {"tangents": _stems(names, "tangents", own)}
     if gradient:
-        fields["output_grads"] = _stems(tensors, "gradients", own)
-    return {
-        field: {stem: tensors.pop(name) for name, stem in stems.items()} for field, stems in fields.items() if stems
-    }
+        fields["output_grads"] = _stems(names, "gradients", own)
+    return {field: {stem: name for name, stem in stems.items()} for field, stems in fields.items() if stems}
 
 
 def outputs_behind(target: Op | Model, asked: Iterable[str]) -> list[str]:

@@ -1,8 +1,10 @@
 """An inference request rewritten as a /v1 envelope, and the results written back in the protocol's form."""
 
 import functools
+import marshal
 import math
 import zlib
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
@@ -15,15 +17,17 @@ from app.errors import HttpError
 from app.http.endpoints import Catalogue, Endpoint, Headers, Route, Write, Writer, bytes_size, lists_size
 from app.parsing import Body, Claim, parse_json
 from app.reply import SLICE, Reply
-from app.routes.inference_protocol.derivatives import outputs_behind, result_names, take_directions, wrt_behind
+from app.routes.inference_protocol.derivatives import directions_among, outputs_behind, result_names, wrt_behind
 from app.routes.inference_protocol.served import Served, find_served
 from ops.core.errors import OpError, quoted
 from ops.core.schema import Op
+from ops.core.spec import Spec
 from ops.graph.model import Model
 from ops.graph.plan import Plan
 from ops.runtime.budget import checkpoint
+from ops.runtime.cache import BoundedCache
 from opserve.dtypes import FLOATS, PROTOCOL_NAMES, Array
-from opserve.packing import Chunks, Gap, json_form, raw_bytes
+from opserve.packing import FORMATS, Chunks, raw_bytes, spliced
 
 HEADER_LENGTH = b"inference-header-content-length"
 # Parameters that are no attributes, unless an op declares them: Triton's own, and MLServer's.
@@ -33,6 +37,7 @@ _RESERVED = frozenset(
 )
 _FLOAT_NAMES = frozenset(PROTOCOL_NAMES[dtype] for dtype in FLOATS)
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_LISTS = FORMATS[False, True]
 _STRICT = ConfigDict(extra="forbid", strict=True)
 
 
@@ -78,14 +83,17 @@ class InferenceRequest(TypedDict):
     model_name: NotRequired[Name | None]  # KServe's client repeats the path in the body.
 
 
-class _Writer(NamedTuple):
+@dataclass(slots=True)
+class _Writer:
     head: dict[str, Any]
     wanted: dict[str, bool]
     """The outputs asked for, and whether each is binary. Empty for all of them."""
     binary: bool
     coding: bytes | None
+    _chosen: list[tuple[str, int, bool]] = field(default_factory=list)
+    """The name of each output to send, its place among the results, and whether it is binary."""
 
-    def _chosen(self, plan: Plan) -> list[tuple[str, int, bool]]:
+    def _choose(self, plan: Plan) -> list[tuple[str, int, bool]]:
         names = result_names(plan)
         if not self.wanted:
             return [(name, index, self.binary) for index, name in enumerate(names)]
@@ -100,31 +108,37 @@ class _Writer(NamedTuple):
 
     def size(self, plan: Plan) -> ReplySize:
         encoded = memory = 0
-        for _, index, binary in self._chosen(plan):
+        self._chosen = self._choose(plan)
+        for _, index, binary in self._chosen:
             spec = plan.results[index]
-            size = bytes_size([spec], False) if binary else lists_size([spec._replace(shape=(spec.size,))])
+            size = bytes_size([spec], False) if binary else lists_size([Spec(spec.dtype, (math.prod(spec.shape),))])
             encoded, memory = encoded + size.encoded, memory + size.memory
         return ReplySize(encoded, memory + encoded + 4 * SLICE if self.coding else memory)
 
     def prepare(self, job: Job, plan: Plan) -> Write:
-        chosen, coding = self._chosen(plan), self.coding
-        outputs = []
-        for name, index, binary in chosen:
-            spec = plan.results[index]
-            data = {"parameters": {"binary_data_size": spec.nbytes}} if binary else {"data": Gap(spec.nbytes)}
-            outputs.append({"name": name, "datatype": PROTOCOL_NAMES[spec.dtype], "shape": spec.shape, **data})
-        head = self.head
+        head, coding = self.head, self.coding
+        outputs: list[dict[str, Any]] = []
+        listed, appended = [], []
+        for name, index, binary in self._chosen or self._choose(plan):
+            dtype, shape = plan.results[index]
+            output: dict[str, Any] = {"name": name, "datatype": PROTOCOL_NAMES[dtype], "shape": shape}
+            outputs.append(output)
+            if binary:
+                output["parameters"] = {"binary_data_size": math.prod(shape) * dtype.itemsize}
+                appended.append(index)
+            else:
+                output["data"] = _LISTS.gap(0)
+                listed.append(index)
         if drawn := job.drawn(plan):
             head = head | {"parameters": head.get("parameters", {}) | drawn}
-        form = json_form({**head, "outputs": outputs}, as_lists=True)
-        listed = [index for _, index, binary in chosen if not binary]
-        appended = [index for _, index, binary in chosen if binary]
+        frame = _LISTS.frame({**head, "outputs": outputs})
         headers = [(b"content-type", b"application/octet-stream" if appended else b"application/json")]
         if coding:
             headers.append((b"content-encoding", coding))
 
         def write(results: list[Array]) -> Reply:
-            chunks: Chunks = form.fill([results[index].reshape(-1) for index in listed]) if listed else [form.first]
+            lists: Chunks = [_LISTS.encode(results[index].ravel()) for index in listed] if listed else []
+            chunks: Chunks = spliced(frame, lists) if lists else [*frame]
             all_headers = [*headers, (HEADER_LENGTH, b"%d" % sum(map(len, chunks)))] if appended else headers
             for index in appended:
                 chunks.append(raw_bytes(results[index]))
@@ -197,46 +211,73 @@ def _op_fields(op: Op, parameters: dict[str, Any], named_outputs: list[str], max
         # Naming an optional output asks for it.
         if port.optional and port.name in named_outputs and "num_outputs" not in parameters:
             count = index + 1
-    return {"attrs": attrs, "num_outputs": count}
+    return ({"attrs": attrs} if attrs else {}) | ({} if count is None else {"num_outputs": count})
 
 
-def _read(served: Served, max_items: int, headers: Headers, body: Body, claim: Claim) -> tuple[Job, Writer]:
+class _Call(NamedTuple):
+    """What a request asks, whatever its tensors hold."""
+
+    fields: dict[str, Any]
+    """Of the /v1 envelope."""
+    directions: dict[str, dict[str, str]]
+    head: dict[str, Any]
+    wanted: dict[str, bool]
+    binary: bool
+
+
+def _call_of(served: Served, request: InferenceRequest, names: list[str], max_items: int) -> _Call:
+    parameters = dict(request.get("parameters") or {})
+    binary = parameters.get("binary_data_output") is True
+    wanted = {
+        output["name"]: (output.get("parameters") or {}).get("binary_data", binary)
+        for output in request.get("outputs") or ()
+    }
+    target, directions = served.target, directions_among(served.target, served.gradient, names)
+    fields = _take_fields(served, parameters, max_items)
+    head: dict[str, Any] = {"model_name": served.name, "model_version": served.version}
+    if wanted and served.gradient:
+        fields["wrt"] = wrt_behind(target, wanted)
+    if isinstance(target, Model):
+        if unknown := parameters.keys() - _RESERVED:
+            raise OpError("unknown_attribute", f"A loaded model takes no parameter {quoted(min(unknown))}.")
+        if wanted and not served.gradient:
+            fields["outputs"] = outputs_behind(target, wanted)
+        head["parameters"] = {"model_revision": target.revision}
+    else:
+        named = [*outputs_behind(target, wanted), *directions.get("output_grads", ())]
+        fields |= _op_fields(target, parameters, named, max_items)
+    return _Call(fields, directions, head, wanted, binary)
+
+
+_calls: BoundedCache[_Call] = BoundedCache(4 << 20)
+
+
+def _read(
+    served: Served, place: object, max_items: int, headers: Headers, body: Body, claim: Claim
+) -> tuple[Job, Writer]:
+    """`place` stands for the endpoint in the keys of calls."""
     written = headers.get(HEADER_LENGTH)
     if written is not None and not (written.isdigit() and len(written) < 20 and int(written) <= len(body)):
         detail = f"Inference-Header-Content-Length must be a length within the body's {len(body)} bytes."
         raise HttpError(400, "malformed_body", detail)
     length = len(body) if written is None else int(written)
     request: InferenceRequest = validated(InferenceRequest, parse_json(body[:length], max_items, claim))
-    tensors, parameters = _tensors(request["inputs"], memoryview(body)[length:]), request.get("parameters") or {}
-    binary = parameters.get("binary_data_output") is True
-    wanted = {
-        output["name"]: (output.get("parameters") or {}).get("binary_data", binary)
-        for output in request.get("outputs") or ()
-    }
-
+    tensors = _tensors(request["inputs"], memoryview(body)[length:])
+    try:
+        asked = marshal.dumps((request.get("parameters"), request.get("outputs"), *tensors), 2)
+    except ValueError:
+        raise OpError("invalid_attribute", "A parameter is of a type that no op takes.", ("parameters",)) from None
+    if (call := _calls.get((place, asked))) is None:
+        call = _call_of(served, request, [*tensors], max_items)
+        _calls.put((place, asked), call, 2048 + 64 * len(asked))
+    fields, directions, head, wanted, binary = call
+    message = {"inputs": tensors, **fields}
+    for group, names in directions.items():
+        message[group] = {stem: tensors.pop(name) for stem, name in names.items()}
     target, verb = served.target, _verb(served)
-    message = {"inputs": tensors, **take_directions(target, served.gradient, tensors)}
-    if parameters:
-        message |= _take_fields(served, parameters, max_items)
-    if wanted and served.gradient:
-        message["wrt"] = wrt_behind(target, wanted)
-    if isinstance(target, Model):
-        if unknown := parameters.keys() - _RESERVED:
-            raise OpError("unknown_attribute", f"A loaded model takes no parameter {quoted(min(unknown))}.")
-        if wanted and not served.gradient:
-            message["outputs"] = outputs_behind(target, wanted)
-        job = model_job(target.graph, verb, message)
-    else:
-        if wanted or served.gradient or target.attrs or not _RESERVED.issuperset(parameters):
-            named = [*outputs_behind(target, wanted), *message.get("output_grads", ())]
-            message |= _op_fields(target, parameters, named, max_items)
-        job = op_job(target, verb, message)
-
-    head: dict[str, Any] = {"model_name": served.name, "model_version": served.version}
-    if isinstance(target, Model):
-        head["parameters"] = {"model_revision": target.revision}
+    job = model_job(target.graph, verb, message) if isinstance(target, Model) else op_job(target, verb, message)
     if identifier := request.get("id"):
-        head["id"], job.repeatable = identifier, False
+        head, job.repeatable = {**head, "id": identifier}, False
     # General clients offer several codings by habit, and compressing floats would only slow them down.
     coding = headers.get(b"accept-encoding")
     return job, _Writer(head, wanted, binary, coding if coding in _WINDOW_BITS else None)
@@ -249,7 +290,7 @@ def _verb(served: Served) -> Verb:
 def _endpoint(catalogue: Catalogue, name: str, version: str | None = None) -> Endpoint:
     served = find_served(catalogue, name, version)
     label = f"{'model' if isinstance(served.target, Model) else 'op'}:{served.target.name}"
-    read = functools.partial(_read, served, catalogue.settings.max_items)
+    read = functools.partial(_read, served, object(), catalogue.settings.max_items)
     return Endpoint(label, _verb(served), read, (HEADER_LENGTH, b"accept-encoding"))
 
 

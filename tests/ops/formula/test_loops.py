@@ -100,3 +100,14 @@ def test_no_byte_outside_an_output_is_written(dtype, step):
 def test_an_output_of_another_shape_is_refused():
     with pytest.raises(ValueError, match="out must be"):
         fused(np.negative)(np.ones(5), out=np.ones(4))
+
+
+@pytest.mark.parametrize("when", ["never", "at once"])
+@pytest.mark.parametrize(("count", "length"), [(40_001, 3), (32_768, 2), (1_100, 63)])
+def test_many_short_rows_with_one_that_repeats(when, count, length):
+    rng = np.random.default_rng(length)
+    x, row, scale = rng.random((count, length), np.float32), rng.random(length), np.array(1.5, np.float32)
+    formula = fused(lambda x, row, scale: (x * scale + row, row - x))
+    with compiling(when):
+        for given in (row, np.repeat(row, 2)[::2], np.broadcast_to(row, x.shape), x[:, :1].astype(np.float64)):
+            np.testing.assert_array_equal(formula(x, given, scale), [x * scale + given, given - x])
