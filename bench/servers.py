@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from bench.works import Work
+from bench.works import Work, save_dense_model
 from opserve.dtypes import PROTOCOL_NAMES
 from tests.serving import ROOT, Server, serving, wait_until
 
@@ -28,7 +28,7 @@ TUNED_ALLOCATOR = {
 }
 _REQUIREMENTS = {
     # With NumPy 2 this Triton answers 200 with empty outputs.
-    "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
+    "triton": ["nvidia-pytriton==0.7.0", "numpy<2", "onnxruntime==1.32.0"],
     "tesseract": ["tesseract-core[runtime]==1.15.0", "uvloop", "httptools"],
 }
 
@@ -146,6 +146,8 @@ def triton(cores: int, works: Sequence[Work]) -> Iterator[str]:
             (model / "1").mkdir(parents=True, exist_ok=True)
             shutil.copy(PEERS / "triton_model.py", model / "1/model.py")
             shutil.copy(PEERS / "functions.py", model / "1")
+            if work.onnxruntime:
+                save_dense_model(model / "1")
             (model / "config.pbtxt").write_text(_triton_config(work, cores))
         options = (
             "--http-address=127.0.0.1 --http-port={port} --allow-grpc=false --allow-metrics=false "

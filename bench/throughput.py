@@ -57,7 +57,9 @@ def measure(cores: int, only: str = "") -> Iterator[Result]:
         save_dense_model(models)
         ours = stack.enter_context(servers.opserve(cores, models)).url
         echo = stack.enter_context(servers.echo(cores))
-        triton = servers.started(stack, lambda: servers.triton(cores, [work for work, _ in chosen.values()]))
+        works = [work for work, _ in chosen.values()]
+        with_runtime = {work.name: work._replace(onnxruntime=True) for work in works if work.model == "dense"}
+        triton = servers.started(stack, lambda: servers.triton(cores, [*works, *with_runtime.values()]))
         gradients = any("gradient" in name for name in chosen)
         tesseract = servers.started(stack, lambda: servers.tesseract(cores)) if gradients else None
         for work, names in chosen.values():
@@ -73,3 +75,6 @@ def measure(cores: int, only: str = "") -> Iterator[Result]:
                 rate = _rate(ours, work, INTERFACES[name], cores)
                 ceiling = _rate(echo, work, INTERFACES[name], cores, checked=False)
                 yield Result(name, work.name, cores, "req/s", rate, peer, peer_rates.get(peer), ceiling)
+                if triton and name == "/v2 binary" and (twin := with_runtime.get(work.name)):
+                    theirs = _rate(triton, twin._replace(model=twin.triton_model), interface, cores)
+                    yield Result(name, work.name, cores, "req/s", rate, "Triton with onnxruntime", theirs, ceiling)

@@ -28,6 +28,8 @@ class Work(NamedTuple):
     fields: Mapping[str, Any] = {}
     headline: bool = False
     """Whether it is timed through every interface, and not only the binary ones."""
+    onnxruntime: bool = False
+    """Whether Triton runs it with onnxruntime, in place of NumPy."""
 
     @property
     def elements(self) -> int:
@@ -36,7 +38,7 @@ class Work(NamedTuple):
     @property
     def triton_model(self) -> str:
         first = next(iter(self.calls[0].values()))
-        return f"{self.function.__name__}_{first.dtype}_{first.ndim}"
+        return f"{self.function.__name__}_{first.dtype}_{first.ndim}{'_onnx' * self.onnxruntime}"
 
 
 def normal(*shape: int, dtype: Any = np.float32, seed: int = 0) -> Array:

@@ -9,6 +9,8 @@ SCENARIOS = {
     "soak": load.soak,
     "flood": load.flood,
     "busy": load.busy,
+    "graphs": load.graphs,
+    "reloads": load.reloads,
     "replicas": replicas.replicas,
     "decoders": fuzzing.decoders,
     "ops": fuzzing.ops,

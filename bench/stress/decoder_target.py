@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,13 @@ with atheris.instrument_imports(include=["app", "ops", "opserve"]):
     from ops.core.errors import OpError
     from ops.core.registry import find
     from ops.core.schema import named_ports
+    from ops.onnx.loading import load_models
     from ops.runtime.budget import Budget
     from ops.testing.sampling import example_of
     from opserve.dtypes import PROTOCOL_NAMES
     from opserve.wire import Base64
 
+from bench import small_models
 from tests.calling import tensor
 
 # Short bodies then take the paths that are meant for long ones.
@@ -38,13 +41,22 @@ _OPS = ["Add", "Cast", "Concat", "ConstantOfShape", "Gather", "LeakyRelu", "Resh
 _PATHS = [f"/v1/ops/{name}{verb}" for name in _OPS for verb in ("", "/gradient", "/plan")]
 _PATHS += ["/v1/graph", "/v1/graph/gradient", "/v1/graph/plan"] * 3
 _PATHS += [f"/v2/models/{name}/infer" for name in (*_OPS, "Add.gradient")]
+_MODELS = ["field", "noisy", "looping", "branching"]
+_PATHS += [f"/v1/models/{name}{verb}" for name in _MODELS for verb in ("", "/gradient")]
+_PATHS += [f"/v2/models/{name}.gradient/infer" for name in _MODELS]
+_DERIVATIVES = [{"stacked": True}, {"hessian": "full"}, {"hessian": "trace", "per_sample": True}, {"seed": 1}]
 _FORMS = ("json", "msgpack", "gzip", "binary")
 _TARGETS = [(path, form) for path in _PATHS for form in _FORMS if form != ("msgpack" if "/v2" in path else "binary")]
+assert len(_TARGETS) <= 256
+
+with tempfile.TemporaryDirectory() as folder:
+    small_models.save(Path(folder))
+    _CATALOGUE = Catalogue(Settings(), load_models(Path(folder), expose_internals=True))
 
 
 def _endpoint(path: str) -> Endpoint:
     matches = ((route, compile_path(route.path)[0].fullmatch(path)) for route in COMPUTING_ROUTES)
-    return next(route.resolve(Catalogue(Settings(), {}), **match.groupdict()) for route, match in matches if match)
+    return next(route.resolve(_CATALOGUE, **match.groupdict()) for route, match in matches if match)
 
 
 _ENDPOINTS = {path: _endpoint(path) for path in _PATHS}
@@ -111,12 +123,15 @@ def try_body(data: bytes) -> None:
 def _seeds(path: str, form: str) -> Iterator[bytes]:
     """Valid bodies to start from."""
     name = "Transpose" if "graph" in path else path.split("/")[3].partition(".")[0]
+    is_model, name = name in _MODELS, "Neg" if name in _MODELS else name
     example = example_of(find(name))
     attrs = json.loads(json.dumps(example.attrs, default=lambda x: x.tolist() if isinstance(x, np.ndarray) else str(x)))
     given = {
         key: x for (key, _), x in zip(named_ports(find(name).inputs, len(example.inputs)), example.inputs, strict=True)
     }
     given = {key: x for key, x in given.items() if x is not None}
+    if is_model:
+        given = {"x": np.ones((2, 3), np.float32)}
     messages: list[dict[str, Any]] = []
     if path.startswith("/v2"):
         inputs = [
@@ -126,13 +141,20 @@ def _seeds(path: str, form: str) -> Iterator[bytes]:
         ]
         outputs = [{"name": find(name).outputs[0].name, "parameters": {"binary_data": True}}]
         messages += [{"inputs": inputs, "parameters": attrs} | more for more in ({}, {"id": "a", "outputs": outputs})]
+        moved = [*inputs, inputs[0] | {"name": inputs[0]["name"] + "_tangent"}]
+        messages += [{"inputs": moved, "parameters": attrs | fields} for fields in _DERIVATIVES * (form != "binary")]
     else:
         for write in (tensor, np.ndarray.tolist, lambda x: tensor(x) | {"data": x.tolist()}):
             message: dict[str, Any] = {"inputs": {key: write(x) for key, x in given.items()}}
             node = {"op": name, "inputs": [*given], "outputs": ["y"], "attrs": attrs}
             whole = {"nodes": [node, {"op": "Neg", "inputs": ["y"], "outputs": ["z"]}], "outputs": ["z"]}
-            message |= whole if "graph" in path else {"attrs": attrs, "num_outputs": example.output_count}
+            if not is_model:
+                message |= whole if "graph" in path else {"attrs": attrs, "num_outputs": example.output_count}
             messages += [message, message | {"encoding": "list", "wrt": [*given][:1], "jacobian": True}]
+        first, x = next(iter(given.items()))
+        for fields in _DERIVATIVES:
+            messages.append(messages[0] | fields | {"tangents": {first: tensor(x[None] if "stacked" in fields else x)}})
+        messages.append(messages[0] | {"stop_gradients": ["y"]})
         messages.append(messages[0] | {"inputs": [[1.5, "NaN", "-Infinity", -0.0], "12"], "output_grads": [[1, 2]]})
     for message in messages:
         body = (msgspec.msgpack if form == "msgpack" else msgspec.json).encode(message)

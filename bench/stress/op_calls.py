@@ -1,7 +1,7 @@
 """Valid and spoiled calls of one op over HTTP, each held against the same call made in process."""
 
 import tracemalloc
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import hypothesis
@@ -15,7 +15,9 @@ from bench.stress.traffic import Tally, arrays_in
 from ops.core.errors import KernelError, OpError
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op
-from ops.inprocess import Function
+from ops.core.seeds import Seed
+from ops.graph.plan import get_plan
+from ops.graph.wanted import Key, Wanted
 from ops.runtime.budget import Budget
 from ops.testing.checks import spoiled
 from ops.testing.sampling import function_of, sample_of
@@ -73,17 +75,42 @@ def _written(value: Any) -> Any:
     return value.name if isinstance(value, np.dtype) else value.item()
 
 
-def _in_process(op: Op, sample: Sample, differentiate: bool) -> list[Array] | OpError:
+class _Question(NamedTuple):
+    fields: dict[str, Any]
+    differentiate: bool = True
+    moves: bool = False
+    """Whether the first float input has a tangent."""
+
+    def tangents(self, sample: Sample) -> dict[Key, Array]:
+        floats = [(k, x) for k, x in enumerate(sample.inputs) if x is not None and x.dtype in FLOATS and x.ndim < 32]
+        return {k: np.stack([x, x]) if "stacked" in self.fields else x for k, x in floats[: self.moves]}
+
+
+_QUESTIONS = [
+    *[_Question({}, differentiate) for differentiate in (False, True)] * 3,
+    *[_Question(fields, differentiate, True) for fields in ({}, {"stacked": True}) for differentiate in (False, True)],
+    *[
+        _Question(fields | {"per_sample": per_sample})
+        for fields in ({"jacobian": True}, {"hessian": "full"}, {"hessian": "diagonal"}, {"hessian": "trace"})
+        for per_sample in (False, True)
+    ],
+]
+_SEED = 7
+
+
+def _in_process(op: Op, sample: Sample, question: _Question) -> list[Array] | OpError:
     budget = Budget(LIMITS["max_memory"], LIMITS["max_work"])
+    wanted, tangents = Wanted(differentiate=question.differentiate, **question.fields), question.tangents(sample)
     try:
-        plan = Function(function_of(op, sample).graph, budget).plan(sample.inputs, differentiate)
+        graph, given = function_of(op, sample).graph, [x for x in sample.inputs if x is not None]
+        plan = get_plan(graph, wanted, dict(zip(graph.inputs, given, strict=True)), {}, budget, tangents, Seed(_SEED))
         budget.check(plan.memory, plan.work)
-        given = [x for x in sample.inputs if x is not None]
+        given += tangents.values()
         if plan.work < 10**6:
-            return plan.run(given)
+            return plan.run(given, seed=Seed(_SEED))
         tracemalloc.start()
         try:
-            results, peak = plan.run(given), tracemalloc.get_traced_memory()[1]
+            results, peak = plan.run(given, seed=Seed(_SEED)), tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
     except KernelError:
@@ -117,15 +144,18 @@ def try_op(client: httpx.Client, op: Op, examples: int, seed: int) -> Tally:
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(_calls(op), st.booleans())
-    def agrees(sample: Sample, differentiate: bool) -> None:
+    @hypothesis.given(_calls(op), st.sampled_from(_QUESTIONS))
+    def agrees(sample: Sample, question: _Question) -> None:
         message = {"inputs": sample.inputs, "attrs": sample.attrs, "num_outputs": sample.output_count}
-        path = f"/v1/ops/{op.name}{'/gradient' * differentiate}"
+        message |= {**question.fields, "seed": _SEED}
+        if tangents := question.tangents(sample):
+            message["tangents"] = [tangents.get(k) for k in range(len(sample.inputs))]
+        path = f"/v1/ops/{op.name}{'/gradient' * question.differentiate}"
         try:
             reply = client.post(path, content=msgspec.msgpack.encode(message, enc_hook=_written), headers=MSGPACK)
             tally.statuses[reply.status_code] += 1
             assert b"time_limit" not in reply.content, "its plan allowed work that ran into the deadline"
-            expected = _in_process(op, sample, differentiate)
+            expected = _in_process(op, sample, question)
             if reply.status_code == 200:
                 assert isinstance(expected, list), f"only the service answered: {expected}"
                 actual = arrays_in(reply.content)
@@ -137,7 +167,7 @@ def try_op(client: httpx.Client, op: Op, examples: int, seed: int) -> Tally:
                 )
         except Exception as error:
             small = [x.tolist() for x in sample.inputs if x is not None and 0 < x.size <= 8]
-            tally.faults[:] = [f"{path}{sample} with {small}: {error!r}, from {error.__cause__!r}"]
+            tally.faults[:] = [f"{path}{sample}, {question}, with {small}: {error!r}, from {error.__cause__!r}"]
 
     agrees()
     return tally

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from app.envelope import SUFFIXES
+from bench import small_models
 from opserve.dtypes import Array
 from tests.calling import MSGPACK, packed, tensor
 
@@ -23,14 +25,14 @@ class Case(NamedTuple):
     body: bytes | None
     headers: Mapping[str, str]
     expected: Sequence[Array] | str
-    """The outputs and then the gradients, or the code of the error."""
+    """The reply's tensors, field by field, or the code of the error."""
 
 
 def arrays_in(content: bytes) -> list[Array]:
-    """The outputs and then the gradients of a reply in any format."""
+    """The tensors of a reply in any format, field by field."""
     message = json.loads(content) if content.startswith(b"{") else msgspec.msgpack.decode(content)
     arrays = []
-    for item in (*message.get("outputs", ()), *message.get("gradients", ())):
+    for item in (item for name in SUFFIXES for item in message.get(name, ())):
         data, dtype = item["data"], item.get("dtype") or item["datatype"].replace("FP", "float")
         data = base64.b64decode(data) if isinstance(data, str) else data
         arrays.append((np.frombuffer if isinstance(data, bytes) else np.array)(data, dtype).reshape(item["shape"]))
@@ -106,7 +108,7 @@ def product(rng: Random, side: int = 7) -> Case:
     return Case("/v1/ops/MatMul", packed(a, b), MSGPACK, [a @ b])
 
 
-def _new_attribute(rng: Random) -> Case:
+def new_attribute(rng: Random) -> Case:
     """Never the same twice, so that the caches of graphs and plans fill up and turn over."""
     x, alpha = floats(rng), rng.random()
     body = _json({"inputs": [x.tolist()], "attrs": {"alpha": alpha}})
@@ -125,6 +127,65 @@ def _graph(rng: Random) -> Case:
     body = _json({"inputs": {"x": x.tolist()}, "nodes": nodes, "outputs": ["y"], "wrt": ["x"]})
     x = x.astype(np.float64)
     return Case("/v1/graph/gradient", body, {}, [np.cos(np.sinh(x)), -np.sin(np.sinh(x)) * np.cosh(x)])
+
+
+def new_graph(rng: Random, length: int = 6, size: int = 50_000) -> Case:
+    """A chain that is seldom the same twice, and runs for long enough that its loop is compiled."""
+    steps: dict[str, Callable[[Array], Array]] = {
+        "Sin": np.sin,
+        "Cos": np.cos,
+        "Tanh": np.tanh,
+        "Neg": np.negative,
+        "Abs": np.abs,
+    }
+    chosen = rng.choice([*steps], length).tolist()
+    y = x = floats(rng, size)
+    for name in chosen:
+        y = steps[name](y)
+    nodes = [{"op": name, "inputs": ["x"], "outputs": ["x"]} for name in chosen]
+    body = msgspec.msgpack.encode({"inputs": {"x": tensor(x)}, "nodes": nodes, "outputs": ["x"]})
+    return Case("/v1/graph", body, MSGPACK, [y])
+
+
+def _derivative(rng: Random) -> Case:
+    """Few shapes, so that requests meet in batches."""
+    x = floats(rng, int(rng.integers(1, 4)), 3)
+    v, (y, gradient, hessians) = floats(rng, 2, *x.shape), small_models.field(x)
+    slopes, products = (v * gradient).sum(-1, keepdims=True), np.einsum("nij,knj->kni", hessians, v)
+    one, stack = {"tangents": [tensor(v[0])]}, {"tangents": [tensor(v)], "stacked": True}
+    questions: list[tuple[str, dict[str, Any], list[Array]]] = [
+        ("", {}, []),
+        ("", one, [slopes[0]]),
+        ("", stack, [slopes]),
+        ("/gradient", {}, [gradient]),
+        ("/gradient", one, [gradient, slopes[0], products[0]]),
+        ("/gradient", stack, [gradient, slopes, products]),
+        ("/gradient", {"jacobian": True, "per_sample": True}, [gradient[:, None]]),
+        ("/gradient", {"hessian": "full", "per_sample": True}, [gradient, hessians]),
+        ("/gradient", {"hessian": "trace", "per_sample": True}, [gradient, np.einsum("nii->n", hessians)]),
+    ]
+    verb, fields, expected = questions[rng.integers(len(questions))]
+    return Case(f"/v1/models/field{verb}", packed(x, **fields), MSGPACK, [y, *expected])
+
+
+def _control_flow(rng: Random) -> Case:
+    x, model = floats(rng, int(rng.integers(1, 4)), 3), (small_models.looping, small_models.branching)[rng.integers(2)]
+    return Case(f"/v1/models/{model.__name__}/gradient", packed(x), MSGPACK, model(x))
+
+
+def _seeded(rng: Random) -> Case:
+    """The draw is not known, but its sign is."""
+    nodes: list[dict[str, Any]] = [
+        {"op": "RandomUniformLike", "inputs": ["x"], "outputs": ["u"], "attrs": {"low": 2.0, "high": 3.0}},
+        {"op": "Sign", "inputs": ["u"], "outputs": ["y"]},
+    ]
+    x, seed = floats(rng), int(rng.integers(1 << 50))
+    return Case(
+        "/v1/graph",
+        _json({"inputs": {"x": tensor(x)}, "nodes": nodes, "outputs": ["y"], "seed": seed}),
+        {},
+        [np.ones_like(x)],
+    )
 
 
 def _compressed(rng: Random) -> Case:
@@ -152,6 +213,9 @@ def _bad(rng: Random) -> Case:
         lambda: Case("/v1/ops/Tanh", b'{"inputs": [[[1], [2, 3]]]}', {}, "ragged_list"),
         lambda: Case("/v1/ops/CosGradient", packed(x, x[1:]), MSGPACK, "shape_mismatch"),
         lambda: Case("/v1/ops/Gather", packed(x, np.array([len(x)])), MSGPACK, "index_out_of_range"),
+        lambda: Case("/v1/ops/Tanh", packed(x, stacked=True), MSGPACK, "invalid_request"),
+        lambda: Case("/v1/ops/Tanh", packed(x, tangents=[tensor(x[1:])]), MSGPACK, "shape_mismatch"),
+        lambda: Case("/v1/models/field", packed(x), MSGPACK, "shape_mismatch"),
         lambda: Case("/v1/ops/Tile", packed(x, rng.integers(10**10, 10**11, 1)), MSGPACK, "memory_limit"),
     ]
     return makers[rng.integers(len(makers))]()
@@ -164,17 +228,20 @@ def _large(rng: Random) -> Case:
 _SHARES: dict[Callable[[Random], Case], int] = {
     tanh: 72,
     product: 15,
-    _new_attribute: 75,
+    new_attribute: 75,
     _gradient: 25,
     _graph: 15,
     _compressed: 7,
     _inference_protocol: 15,
+    _derivative: 45,
+    _control_flow: 10,
+    _seeded: 5,
     _large: 1,
-    _bad: 75,
+    _bad: 95,
 }
 _MIX = [maker for maker, share in _SHARES.items() for _ in range(share)]
 
 
 def mixed(rng: Random) -> Case:
-    """Every format and route, a quarter of them bad."""
+    """Every format and route, a quarter of them bad. The server needs `bench.small_models`."""
     return _MIX[rng.integers(len(_MIX))](rng)
