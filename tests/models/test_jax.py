@@ -123,3 +123,13 @@ def test_loops_and_an_empty_map(jax, wrap, client):
 def test_a_refusal_comes_while_tracing(jax, wrap, client):
     with pytest.raises(InvalidRequestError, match="must be float32"):
         jax.jit(wrap(client.model("dense")))(X)
+
+
+def test_in_32_bits_a_gradient_passes_a_float64_output(jax, wrap, client, compiled):
+    jax.config.update("jax_enable_x64", False)
+    sine = wrap(client.trace(lambda x: np.sin(x.astype(np.float64))))
+    x = np.float32(X[0])
+    np.testing.assert_allclose(compiled(jax.grad(lambda x: sine(x).sum()))(x), np.cos(x), 1e-6)
+    for outer, inner in itertools.product(MODES, repeat=2):
+        hessian = getattr(jax, outer)(getattr(jax, inner)(lambda x: sine(x).sum()))
+        np.testing.assert_allclose(compiled(hessian)(x), np.diag(-np.sin(x)), 1e-6)
