@@ -241,6 +241,7 @@ def cases(
     names: OpNames = None,
     count: Annotated[int, Option("--count", "-n", min=1, metavar="N", help="Cases for each op.")] = 5,
     dtype: Annotated[str, Option(metavar="NAME", help="The inputs' dtype, wherever an op allows it.")] = "float64",
+    order: Annotated[int, Option(min=1, max=2, metavar="N", help="With 2, second derivatives too.")] = 1,
     base64: Annotated[bool, Option("--base64", help="Write tensor data as base64, not as numbers.")] = False,
     family: Family = None,
     seed: Seed = 0,
@@ -249,13 +250,14 @@ def cases(
 ) -> None:
     """Write seeded test cases as JSON Lines.
 
-    Each line holds a call, its values and gradients, and a tolerance, for the test suites of other projects.
+    Each line holds a call, its values and gradients, and a tolerance, for the test suites of other projects. An op's
+    cases take turns: tails, kinks, special values, long axes, empty axes and ordinary numbers.
     """
     from app.cli.cases import write_cases
     from app.cli.inprocess import chosen_ops, explained
 
     with explained():
-        write_cases(chosen_ops(names, family, plugin), count, dtype, seed, not base64, save)
+        write_cases(chosen_ops(names, family, plugin), count, dtype, seed, order, not base64, save)
 
 
 def main() -> None:

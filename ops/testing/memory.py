@@ -10,7 +10,7 @@ from ops.core.sample import Draw
 from ops.core.spec import Shape
 from opserve.dtypes import BOOL, FLOATS, Array, DType, cast
 
-_SPECIAL = [0.0, 0.5, 1.0, 2.0, 3.0, 6.0, 88.0, 100.0, 720.0, 1e-40, 1e-310, 1e5, 1e20, 3e38, 1e308, np.inf, np.nan]
+SPECIAL = [0.0, 0.5, 1.0, 2.0, 3.0, 6.0, 88.0, 100.0, 720.0, 1e-40, 1e-310, 1e5, 1e20, 3e38, 1e308, np.inf, np.nan]
 
 
 @np.errstate(all="ignore")
@@ -21,7 +21,7 @@ def awkward(shape: Shape, dtype: DType, draw: Draw) -> Array:
     size = int(np.prod(shape))
     noise = np.frombuffer(draw.rng.bytes(size * dtype.itemsize), dtype)
     ordinary = cast(draw.floats((size,), -8, 8), dtype) if dtype in FLOATS else draw.integers((size,), -9, 70)
-    special = draw.rng.choice(_SPECIAL, size) * draw.rng.choice([-1, 1], size)
+    special = draw.rng.choice(SPECIAL, size) * draw.rng.choice([-1, 1], size)
     kind = draw.integers((size,), 0, draw.choice(2, 40))
     mixed = np.where(kind == 0, noise, ordinary.astype(dtype))
     return (np.where(kind == 1, cast(special, dtype), mixed) if dtype in FLOATS else mixed).reshape(shape)

@@ -292,7 +292,7 @@ def test_cases_hold_independent_values_and_are_seeded(cli):
     assert lines[8:] != cli("cases LeakyRelu -n 8").out.splitlines()
     for case in map(json.loads, lines[8:]):
         x, y, dy, dx = (read_tensor(case[field][0]) for field in ("inputs", "outputs", "output_grads", "gradients"))
-        slope = np.where(x > 0, 1, case["attrs"]["alpha"])
+        slope = np.where(x >= 0, 1, case["attrs"]["alpha"])
         assert_allclose([y, dx], [slope * x, slope * dy], **case["tolerance"])
 
 
