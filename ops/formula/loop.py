@@ -16,7 +16,7 @@ from ops.formula.compiling import Slot, slot_of
 from ops.formula.evaluator import Block, Evaluator
 from ops.formula.lowering import inlined, lowered
 from ops.formula.nest import MOST_STASHED, WIDEST
-from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms
+from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms, stages_of
 from ops.formula.tracing import Formula, Tracer, term_of
 from ops.formula.walk import LONGEST_STASH, SUM_LANES, Pattern, Walk, tiled, vectors_in_a_row, walk_of
 from ops.runtime.budget import checkpoint
@@ -30,6 +30,10 @@ BLOCK = 32_768
 # Compiling takes time in proportion, so longer formulas stay with NumPy.
 MOST_STEPS = 4000
 _MOST_ARRAYS = 128
+# Each pass over a row repeats earlier steps. Past this many, the code grows with their number too.
+_FEW_PASSES = 6
+# A call of NumPy's loop takes as long to compile as this many steps, and up to 4 KiB of a thread's stack.
+_STEPS_PER_CALL = 16
 # Effort is counted in steps on one element. Moving an element, and a call of NumPy's loop, cost this many.
 _MOVE, _LIBRARY = 6, 150
 # The least effort that repays a thread or letting go of the interpreter's lock, and the most between checkpoints.
@@ -45,10 +49,13 @@ class Kernel:
         self.results, parameters = lowered(results)
         self.parameters = b"".join(number.tobytes().ljust(8, b"\0") for number in parameters)
         self.evaluator = Evaluator(self.results, inputs, parameters)
-        kinds = [term.kind for term in ordered(self.results)]
+        stages = stages_of(ordered(self.results))
+        kinds = [term.kind for term in stages]
         self.steps = len(kinds)
+        length = self.steps + _STEPS_PER_CALL * kinds.count("library")
+        self._length = length * max([_FEW_PASSES, *stages.values()]) // _FEW_PASSES
         self.effort = self.steps + _LIBRARY * kinds.count("library") + _MOVE * (inputs + len(results))
-        self._compiles = "opaque" not in kinds and self.steps <= MOST_STEPS and inputs + len(results) <= _MOST_ARRAYS
+        self._compiles = "opaque" not in kinds and self._length <= MOST_STEPS and inputs + len(results) <= _MOST_ARRAYS
         self._slots: dict[Pattern, Slot] = {}
 
     def slot(self, pattern: Pattern) -> Slot | None:
@@ -57,7 +64,7 @@ class Kernel:
         if (slot := self._slots.get(pattern)) is None:
             if len(self._slots) > 32:
                 self._slots = {}
-            slot = self._slots[pattern] = slot_of(self.results, pattern, self.steps)
+            slot = self._slots[pattern] = slot_of(self.results, pattern, self._length)
         return slot
 
 

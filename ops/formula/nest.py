@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 import numpy as np
 
 from ops.formula.lowering import Scheduled, scheduled, usual_path
-from ops.formula.term import REDUCTIONS, SCANS, Term, make, ordered, row_terms
+from ops.formula.term import REDUCTIONS, SCANS, Term, make, ordered, row_terms, stages_of
 from ops.formula.vectors import Assembly, Lanes, scalar_type
 from ops.formula.walk import SUM_LANES, Pattern
 from opserve.dtypes import BOOL
@@ -55,9 +55,7 @@ class Nest:
         self._per_row = (
             row_terms(order, [k for k, flag in enumerate(pattern.per_row) if flag]) if pattern.reduced else set()
         )
-        self._stage: dict[Term, int] = {}
-        for term in order:
-            self._stage[term] = max([self._stage[x] for x in term.args], default=0) + (term.kind in REDUCTIONS)
+        self._stage = stages_of(order)
         self._row_args = functools.cache(self._find_row_args)
 
         count = len(pattern.steps)

@@ -175,6 +175,14 @@ def row_terms(order: Iterable[Term], row_inputs: Container[int]) -> set[Term]:
     return found
 
 
+def stages_of(order: Iterable[Term]) -> dict[Term, int]:
+    """For terms in order, how many passes over a row it takes to have each."""
+    stages: dict[Term, int] = {}
+    for term in order:
+        stages[term] = max([stages[x] for x in term.args], default=0) + (term.kind in REDUCTIONS)
+    return stages
+
+
 def axes_of(term: Term) -> frozenset[tuple[int, ...]]:
     """The sets of axes that this one step runs along."""
     if term.kind == "apply":

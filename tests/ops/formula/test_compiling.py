@@ -101,3 +101,41 @@ def test_a_fork_and_an_exit_may_come_while_compiling_unless_that_is_turned_off(s
     environment = os.environ | {"OPSERVE_COMPILE": setting}
     done = subprocess.run([sys.executable, "-c", BUSY], env=environment, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout.strip()) == (0, setting.title()), done.stderr
+
+
+@compiling("at once")
+@pytest.mark.parametrize(("rounds", "loops"), [(3, 1), (200, 0)])
+def test_a_formula_of_very_many_passes_over_a_row_stays_with_numpy(compiled, rounds, loops):
+    def shrunk(x):
+        for _ in range(rounds):
+            x = x - np.mean(x, -1, keepdims=True) / 64
+        return x
+
+    x = np.linspace(0, 3, 60).reshape(3, 20)
+    np.testing.assert_allclose(fused(shrunk)(x), shrunk(x), atol=1e-12)
+    assert len(compiled) == loops
+
+
+SMALL_STACK = """
+import sys, threading
+import numpy as np
+from ops.formula import fused
+from ops.formula.compiling import compiling
+
+def sines(x):
+    for _ in range(int(sys.argv[1])):
+        x = np.sin(x)
+    return x
+
+function, x = fused(sines), np.linspace(0, 1, 100)
+with compiling("at once"):
+    function(x)
+threading.stack_size(2 << 20)
+threading.Thread(target=lambda: print(np.allclose(function(x), sines(x)))).start()
+"""
+
+
+@pytest.mark.parametrize("count", ["230", "2000"])
+def test_a_long_loop_fits_the_stack_that_glibc_gives_a_thread_where_no_limit_is_set(count):
+    done = subprocess.run([sys.executable, "-c", SMALL_STACK, count], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "True\n")
