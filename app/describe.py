@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from app.examples.inner_values import inner_values
 from app.examples.of_models import model_examples
 from app.examples.of_ops import op_examples
 from app.examples.values import json_value
@@ -184,7 +185,7 @@ def describe_model(model: Model) -> Description:
             if value not in writers
         ],
         "values": [
-            _declared(name, graph.declared_inner(name)) | {"op": writers[value]}
+            _declared(name, inner_values(graph)[name]) | {"op": writers[value]}
             for name, value in inner.items()
             if value in writers
         ],

@@ -28,17 +28,22 @@ _GUESSED_RANKS = (2, 4, 3, 1, 0)
 # Describing passes no admission, so the search and its trial runs stay this small.
 _SEARCH_STEPS = 40_000
 _STEPS_PER_TRIAL = 10
-_TRIAL_MEMORY = 64 << 20
-_TRIAL_WORK = 10**9
+TRIAL_MEMORY = 64 << 20
+TRIAL_WORK = 10**9
+
+
+@functools.cache
+def example_inputs(graph: Graph) -> Inputs | None:
+    open_rank = any(graph.declared[name].shape is None for name in graph.inputs)
+    found = (_Search(graph, rank).inputs() for rank in (_GUESSED_RANKS if open_rank else _GUESSED_RANKS[:1]))
+    return next((inputs for inputs in found if inputs is not None), None)
 
 
 @functools.cache
 def model_examples(graph: Graph) -> Json:
     """A request for each verb, or None where there is none that can be written out."""
     examples: Json = dict.fromkeys(("example", "gradient_example", "plan_example"))
-    open_rank = any(graph.declared[name].shape is None for name in graph.inputs)
-    found = (_Search(graph, rank).inputs() for rank in (_GUESSED_RANKS if open_rank else _GUESSED_RANKS[:1]))
-    if (inputs := next((inputs for inputs in found if inputs is not None), None)) is None:
+    if (inputs := example_inputs(graph)) is None:
         return examples
     request = {"inputs": {name: _written(x) for name, x in inputs.items()}}
     examples["plan_example"] = request
@@ -55,10 +60,10 @@ def _written(x: Array | Spec) -> Json:
 
 def _failure(graph: Graph, inputs: Inputs, wanted: Wanted) -> tuple[int, str | None]:
     """How many steps were planned, and what went wrong, if anything. A call that is cheap is also run."""
-    trace = Trace(graph, Budget(_TRIAL_MEMORY, _TRIAL_WORK))
+    trace = Trace(graph, Budget(TRIAL_MEMORY, TRIAL_WORK))
     try:
         plan = make_plan(graph, trace, wanted, inputs, {})
-        cheap = plan.memory <= _TRIAL_MEMORY and plan.work <= _TRIAL_WORK
+        cheap = plan.memory <= TRIAL_MEMORY and plan.work <= TRIAL_WORK
         if cheap and not any(isinstance(x, Spec) for x in inputs.values()):
             plan.run(list(inputs.values()))
     except OpError as error:

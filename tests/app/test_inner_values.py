@@ -6,6 +6,8 @@ import onnx.parser
 import pytest
 from numpy.testing import assert_allclose
 
+from app.describe import describe_model
+from ops.onnx.loading import load_models
 from tests.ops.graph.building import save
 from tests.serving import serving
 
@@ -100,3 +102,15 @@ def test_hidden_values_and_outputs_cannot_be_given(folder):
             reply = ask(http, inputs={"ids": IDS, "mask": MASK, name: [1]})
             assert reply["code"] == "unknown_name"
             assert "--expose-internals" in reply["detail"]
+
+
+def test_shapes_that_onnx_cannot_infer_are_found_by_trial(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 11]>
+    heads (float[batch, tokens, 6] x) => (int64[2, K] y) <int64[2] split = {2, 3}, int64[1] a = {0}, int64[1] b = {2}> {
+        shape = Shape(x) lead = Slice(shape, a, b) target = Concat <axis = 0> (lead, split) heads = Reshape(x, target)
+        rows = Flatten <axis = 2> (heads) found = NonZero(rows) y = Identity(found) }"""
+    save(onnx.parser.parse_model(text), tmp_path / "heads.onnx")
+    described = describe_model(load_models(tmp_path, expose_internals=True)["heads"])
+    shapes = {x["name"]: x["shape"] for x in described["values"]}
+    assert (shapes["heads"], shapes["rows"]) == (["batch", "tokens", 2, 3], [None, 6])
+    assert shapes["found"][1] is None  # Data decides it.
