@@ -119,7 +119,8 @@ def test_saliency_in_a_flat_border_agrees_with_autograd(tmp_path):
     saliency = function.gradient([image.numpy()], {0: seed.numpy()}).gradients["image"]
     _, expected = networks.value_and_gradient(network, {"image": image}, seed)
     border = (..., slice(0, 40), slice(None))
-    assert np.linalg.norm((saliency - expected.numpy())[border]) <= 1e-2 * np.linalg.norm(expected.numpy()[border])
+    # One Relu that rounding flips makes about 1%. Ties broken at random make 40%.
+    assert np.linalg.norm((saliency - expected.numpy())[border]) <= 5e-2 * np.linalg.norm(expected.numpy()[border])
 
 
 def test_the_gradient_of_resnet50_at_batch_8_fits_a_default_replica(tmp_path):
