@@ -124,9 +124,21 @@ class Translation:
             yield bound(template, names, self._target.fresh, given)
 
 
+def _is_unchanged_since(opset: int, model: onnx.ModelProto) -> bool:
+    """Whether each op means in our oldest opset what it did then. skl2onnx names the lowest opset that will do."""
+    names = {node.op_type for node in model.graph.node if not _domain(node.domain)}
+    nested = model.functions or any(x.HasField("g") for node in model.graph.node for x in node.attribute)
+    return not nested and all(
+        onnx.defs.has(name, OLDEST_OPSET, "") and onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset
+        for name in names
+    )
+
+
 def add_nodes(model: onnx.ModelProto, path: Path, target: NodeList, name_nodes: bool) -> None:
     """Translate the whole graph. Errors give a node's position, and its name only with `name_nodes`."""
     opsets = opsets_of(model)
+    if (opset := opsets.get("", NEWEST_OPSET)) < OLDEST_OPSET and _is_unchanged_since(opset, model):
+        opsets[""] = OLDEST_OPSET
     if not OLDEST_OPSET <= opsets.get("", NEWEST_OPSET) <= NEWEST_OPSET:
         raise ModelError(f"It has opset {opsets['']}, and opserve reads opsets {OLDEST_OPSET} to {NEWEST_OPSET}.")
     translation = Translation(model, path, target)

@@ -48,6 +48,12 @@ class Budget:
 current_budget: ContextVar[Budget | None] = ContextVar("current_budget", default=None)
 
 
+def claim_unplanned(memory: int, work: int) -> None:
+    """For a shape rule that must compute on data before any plan has priced it. Raises if that is past a limit."""
+    if (budget := current_budget.get()) is not None:
+        budget.claim(memory, work)
+
+
 def checkpoint() -> None:
     """Stop the job if its time is up or its caller has gone. Kernels that loop call this in each round."""
     if (budget := current_budget.get()) is None:

@@ -233,3 +233,13 @@ def test_idle_connections_past_the_limit_are_shed(strict):
         callers: list[socket.socket] = [stack.enter_context(connected(strict)) for _ in range(30)]
         statuses = [reply_on(caller).status_code for caller in callers]
     assert sorted(statuses) == [408] * 20 + [503] * 10
+
+
+def test_unique_is_refused_before_it_sorts_past_the_memory_limit(client):
+    nodes = [
+        {"op": "Expand", "inputs": ["flag", "shape"], "outputs": ["flags"]},
+        {"op": "Unique", "inputs": ["flags"], "outputs": ["y"]},
+    ]
+    inputs = {"flag": True, "shape": [10**7]}
+    reply = client.post("/v1/graph", json={"inputs": inputs, "nodes": nodes, "outputs": ["y"]})
+    assert_limit(reply, "memory_limit", "OPSERVE_MAX_MEMORY")

@@ -74,4 +74,6 @@ def test_kokoro_agrees_with_onnxruntime_but_for_the_phases_of_rounding_errors():
     assert_close(own[spectrum], expected_spectrum, 1e-2)
     levels = [np.log(spectrogram(x[0], nperseg=512)[2]).ravel() for x in (own["waveform"], expected_sound)]
     assert np.corrcoef(*levels)[0, 1] > 0.95
-    assert_close(Function(graph).run(inputs | {spectrum: expected_spectrum})["waveform"], expected_sound, 1e-3)
+    # onnxruntime gives the phase −π, and not π, where an imaginary part is exactly 0.
+    theirs = np.where(expected_spectrum == 0, np.float32(-1e-30), expected_spectrum)
+    assert_close(Function(graph).run(inputs | {spectrum: theirs})["waveform"], expected_sound, 1e-3)

@@ -6,11 +6,13 @@ from ops import Array, Draw, Expression, I, Node, Sample, Shape, composite
 from ops.core.gradient import reshaped
 from ops.core.spec import checked_axis
 from ops.library.shape.arguments import with_size
+from ops.runtime.budget import claim_unplanned
 from opserve.dtypes import ALL, widened
 
 
 def _groups(x: Array, axis: int | None, ascending: bool) -> list[Array]:
     """Where each distinct slice first occurs, which of them each slice is, and how often each occurs."""
+    claim_unplanned(80 * x.size, 10_000 * x.size)
     x = x.astype(widened(x.dtype), copy=False)
     if axis is not None:
         count = x.shape[checked_axis(axis, x.ndim)]

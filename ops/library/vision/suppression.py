@@ -4,6 +4,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, checkpoint, composite, require
 from ops.library.shape.arguments import require_single
+from ops.runtime.budget import claim_unplanned
 from opserve.dtypes import FLOATS, INT64, widened
 
 
@@ -66,6 +67,8 @@ def _selected(
     limit, overlap = _number(most, 0, "max_output_boxes_per_class"), _number(iou_threshold, 0, "iou_threshold")
     require(0 <= overlap <= 1, "iou_threshold", "needs iou_threshold to be from 0 to 1.", "invalid_value")
     floor, dtype = _number(score_threshold, np.nan, "score_threshold"), widened(boxes.dtype)
+    most_kept = int(min(max(limit, 0), boxes.shape[1])) * len(boxes) * scores.shape[1]
+    claim_unplanned(8 * scores.size + 200 * (boxes.shape[1] + most_kept), 200 * scores.size)
     selected = []
     for image in range(len(boxes) if scores.size and limit > 0 else 0):
         extents = _extents(boxes[image].astype(dtype), center_point_box)

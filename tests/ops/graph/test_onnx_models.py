@@ -16,12 +16,10 @@ LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
 def is_numeric(case):
-    """All but images, text, optimizers and opset 1. `node_cases` has left out other dtypes and random draws."""
-    opsets = {entry.domain: entry.version for entry in case.model.opset_import}
+    """All but images, text and optimizers. `node_cases` has left out other dtypes and random draws."""
+    domains = {entry.domain for entry in case.model.opset_import}
     ops = {node.op_type for node in case.model.graph.node}
-    return not (
-        "ai.onnx.preview.training" in opsets or opsets.get("") == 1 or ops & {"ImageDecoder", "TfIdfVectorizer"}
-    )
+    return not ("ai.onnx.preview.training" in domains or ops & {"ImageDecoder", "TfIdfVectorizer"})
 
 
 def cases_named(pattern):
