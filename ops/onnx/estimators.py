@@ -127,6 +127,8 @@ def _tree_ensemble(node: "Rewrite") -> None:
 
 def _tree_regressor(node: "Rewrite") -> None:
     forest = forest_by_ids(node.attrs, "target")
+    if node.attrs["n_targets"] == 1:  # skl2onnx repeats a leaf's vote here, and onnxruntime counts only the first.
+        forest = forest._replace(targets=forest.targets[:, :1], weights=forest.weights[:, :1])
     votes = _votes(node, forest, node.attrs["n_targets"], node.attrs.get("aggregate_function", "SUM"))
     node.become(_transformed(node, _based(node, votes, numbers(node.attrs, "base_values"), forest)))
 

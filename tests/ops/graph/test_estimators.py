@@ -58,6 +58,10 @@ def test_tree_regressor(aggregate, transform):
     assert_agrees(ml_model("TreeEnsembleRegressor", n_targets=3, **attrs, **options))
 
 
+def test_a_leaf_votes_once_for_a_single_target():
+    assert_agrees(ml_model("TreeEnsembleRegressor", n_targets=1, **trees(np.random.default_rng(0), "target", [0, 0])))
+
+
 @pytest.mark.parametrize(
     ("labels", "targets", "low", "attrs"),
     [
