@@ -7,7 +7,7 @@ it mixes them, whatever the model does along its own axes.
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ Results = list[Array]
 
 # Each size takes a plan of its own, so a batch is filled up to the next of these.
 SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
+_TURNS_BETWEEN_BATCHES = 3
 
 
 class Question(NamedTuple):
@@ -49,6 +50,12 @@ class Question(NamedTuple):
         keys = (tuple(job.inputs), tuple(job.seeds), tuple(job.tangents))
         return cls(job.graph, job.wanted, keys, tuple(shared), max(size for size in SIZES if size <= most), is_small)
 
+    def job(self, feeds: Iterable[Array]) -> Job:
+        remaining = iter(feeds)
+        groups: list[dict[Any, Any]] = [dict(zip(keys, remaining, strict=False)) for keys in self.keys]
+        inputs, seeds, tangents = groups
+        return Job("run", self.graph, self.wanted, inputs, seeds, tangents, [], None, False, {}, Seed())
+
 
 class Seat(NamedTuple, Generic[Answer]):
     """A request that is checked, and may run with others."""
@@ -71,9 +78,7 @@ def joined(question: Question, feeds: list[list[Array]], claim: Callable[[int], 
     claim(size * sum(x.nbytes for x in feeds[0]))
     columns = zip(*feeds, *feeds[:1] * (size - len(feeds)), strict=True)
     stacks = (np.array(xs[0] if shared else xs) for xs, shared in zip(columns, question.shared, strict=True))
-    groups: list[dict[Any, Any]] = [dict(zip(keys, stacks, strict=False)) for keys in question.keys]
-    wanted = question.wanted._replace(callers=size)
-    return Job("run", question.graph, wanted, groups[0], groups[1], groups[2], [], None, False, {}, Seed())
+    return question._replace(wanted=question.wanted._replace(callers=size)).job(stacks)
 
 
 class Batches:
@@ -115,6 +120,9 @@ class Batches:
                     await self._answer_all(question, batches[0])
                 else:
                     await asyncio.gather(*(self._answer_all(question, batch) for batch in batches))
+                # The replies go out, and what has arrived meanwhile is read, before the next batch is closed.
+                for _ in range(_TURNS_BETWEEN_BATCHES):
+                    await asyncio.sleep(0)
         finally:
             del self._lines[plan]
 

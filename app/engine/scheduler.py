@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Generic
 
 from app.engine.admission import LONG_LANES, QUICK_LANES, Admission, Loan
 from app.engine.batches import Batches, Question, Results, Seat, joined
@@ -36,12 +37,32 @@ class _Batch:
         return lambda stacks: [[stack[k, ...].copy() for stack in stacks] for k in range(len(self.feeds))]
 
 
+class _Recalled(Generic[Answer]):
+    """A request that was checked without a task, and runs alone."""
+
+    is_quick_to_read = True
+
+    def __init__(self, seat: Seat[Answer], reply_bytes: int) -> None:
+        self._seat, self._reply_bytes = seat, reply_bytes
+
+    def read(self, claim: Callable[[int], None]) -> tuple[Job, "_Recalled[Answer]"]:
+        return self._seat.question.job(self._seat.feeds), self
+
+    def repeats(self, job: Job, plan: Plan, write: object, reply_bytes: int, question: Question | None) -> None: ...
+
+    def size(self, plan: Plan) -> ReplySize:
+        return ReplySize(self._reply_bytes, self._reply_bytes)
+
+    def prepare(self, job: Job, plan: Plan) -> Callable[[Results], Answer]:
+        return self._seat.write
+
+
 class Scheduler:
     def __init__(self, settings: Settings, admission: Admission, count_batch: Callable[[int], None]) -> None:
         self._settings = settings
         self._admission = admission
         self._count_batch = count_batch
-        self.batches = Batches(self._run_batch)
+        self._batches = Batches(self._run_batch)
         # All waiting is done on the event loop, so a thread for each lane is enough.
         self._threads = ThreadPoolExecutor(QUICK_LANES + LONG_LANES, "opserve-job")
 
@@ -51,11 +72,15 @@ class Scheduler:
         """`gone` returns when nobody waits for the answer any more."""
         return await self._finish(Task(request, loan, self._admission, self._settings, may_share), gone, is_alone)
 
+    def share(self, seat: Seat[Answer], reply_bytes: int, loan: Loan, gone: Gone, is_alone: bool) -> Awaitable[Answer]:
+        """Answer a request that is known to be like an earlier one."""
+        return self._batches.answer(seat, lambda: self.answer(_Recalled(seat, reply_bytes), loan, gone), is_alone)
+
     async def _finish(self, task: Task[Answer], gone: Gone, is_alone: bool) -> Answer:
         if not task.starts_inline or (outcome := task.attempt()) is None:
             outcome = await self._in_lanes(task, gone)
         if isinstance(outcome, Seat):
-            return await self.batches.answer(outcome, lambda: self._finish(task, gone, True), is_alone)
+            return await self._batches.answer(outcome, lambda: self._finish(task, gone, True), is_alone)
         return outcome
 
     async def _in_lanes(self, task: Task[Answer], gone: Gone) -> Answer | Seat[Answer]:

@@ -124,10 +124,8 @@ class Task(Generic[Answer]):
         try:
             cached = plans.get(key := job.plan_key())
             plan = self._plan = cached or self._plan or job.known_plan(key) or self._make_plan(job)
-            question = (
-                self._question(job, plan, writer) if cached and self._settings.batch and not self._seated else None
-            )
-            if question and self._may_share and (seat := self._seat(job, plan, writer, question)):
+            question = self._question(job, plan, writer) if cached and self._may_share and not self._seated else None
+            if question and (seat := self._seat(job, plan, writer, question)):
                 return seat
             reply_bytes, work = self._admit(job, plan, writer)
             write = self._seated.write if self._seated else writer.prepare(job, plan)

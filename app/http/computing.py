@@ -1,7 +1,5 @@
 """From a body to a reply: by its layout if that is known, and otherwise through the scheduler."""
 
-import contextlib
-import functools
 from collections.abc import Awaitable, Callable
 
 from starlette.types import Receive
@@ -60,30 +58,10 @@ class Computer:
                     if layout.reply_bytes <= FREE_BYTES or loan.try_raise_to(layout.reply_bytes):
                         return layout.write(plan.run(arrays))
                 elif loan.try_keep(layout.reply_bytes + len(body)):
-                    scheduled = functools.partial(self._scheduled, endpoint, headers, body, loan, receive, False, True)
                     seat = Seat(plan, question, arrays, layout.write)
-                    return self._scheduler.batches.answer(seat, functools.partial(_alone, seat, scheduled), is_alone)
+                    return self._scheduler.share(seat, layout.reply_bytes, loan, receive, is_alone)
         except (OpError, WireError):
             pass
-        return self._scheduled(endpoint, headers, body, loan, receive, self._may_share, is_alone)
-
-    def _scheduled(
-        self,
-        endpoint: Endpoint,
-        headers: Headers,
-        body: Body,
-        loan: Loan,
-        receive: Receive,
-        may_share: bool,
-        is_alone: bool,
-    ) -> Awaitable[Reply]:
         # Once the body is read, the only message left to receive is that the caller has gone.
         post = _Post(endpoint, headers, body, self._max_body, self._layouts)
-        return self._scheduler.answer(post, loan, receive, may_share, is_alone)
-
-
-async def _alone(seat: Seat[Reply], scheduled: Callable[[], Awaitable[Reply]]) -> Reply:
-    if seat.question.is_small:
-        with contextlib.suppress(OpError):
-            return seat.write(seat.plan.run(seat.feeds))
-    return await scheduled()
+        return self._scheduler.answer(post, loan, receive, self._may_share, is_alone)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from opserve.wire import read_tensor
-from tests.calling import MSGPACK, client_of, connected, head, metric, packed, reply_on, tensor
+from tests.calling import MSGPACK, client_of, connected, first_output, head, metric, packed, reply_on, tensor
 from tests.serving import serving
 
 MODELS = {
@@ -177,6 +177,13 @@ def test_a_bad_index_fails_only_its_own_request(batching):
     alone, replies, batched = together(batching, "/v1/models/picks", bodies)
     assert_alike(alone, replies)
     assert batched == 4
+
+
+def test_a_lone_callers_large_input_is_not_confused_with_an_earlier_one(batching):
+    with client_of(batching) as client:
+        for x in points(4, 9000):
+            reply = client.post("/v1/models/pointwise", content=packed(x), headers=MSGPACK)
+            assert_allclose(first_output(reply.content), np.tanh(x))
 
 
 def test_each_request_has_its_own_draw_and_its_own_branch(batching):
