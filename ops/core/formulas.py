@@ -15,8 +15,19 @@ from ops.core.spec import Shape, Spec
 from ops.formula import Values, fused
 from ops.formula.derivative import NoDerivativeError, gradients
 from ops.formula.loop import reduced_axes, row_inputs
-from ops.formula.term import ALONG_AXES, Term, axes_of, inputs_of, make, ordered, remade, rewritten, substituted
-from ops.formula.tracing import Applied, Formula, Opaque, Tracer, opaque, term_of
+from ops.formula.term import (
+    ALONG_AXES,
+    Term,
+    axes_of,
+    inputs_of,
+    make,
+    ordered,
+    remade,
+    remembered,
+    rewritten,
+    substituted,
+)
+from ops.formula.tracing import Formula, Opaque, Tracer, has_array, opaque, term_of
 from ops.runtime.cache import BoundedCache
 from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, Array, DType, widened
 
@@ -55,7 +66,7 @@ def term_of_call(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: M
         if not op.elementwise:
             term = _counted_from_the_end(rank, term)
         # The repr of an array leaves elements out.
-        if not any(isinstance(value, np.ndarray) for value in attrs.values()):
+        if not (has_array(attrs) or term.holds_array):
             _terms.put(key, term, len(ordered([term])))
     return term
 
@@ -77,9 +88,8 @@ def _counted_from_the_end(rank: int, result: Term) -> Term:
             return make(term.kind, term.dtype, args, tuple(sorted(axis % rank - rank for axis in term.data)))
         if not any(axis >= 0 for axes in axes_of(term) for axis in axes):
             return remade(term, args)
-        pulls, keywords, body = term.data
-        pulls = tuple([pull and counted(pull) for pull in pulls])
-        return make("apply", term.dtype, args, Applied(pulls, keywords, _counted_from_the_end(rank, body)))
+        pulls, body = tuple([pull and counted(pull) for pull in term.data.pulls]), term.data.body
+        return make("apply", term.dtype, args, term.data._replace(pulls=pulls, body=_counted_from_the_end(rank, body)))
 
     return rewritten([result], rule)[0]
 
@@ -97,7 +107,8 @@ def _traced(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: Mappin
         return op.kernel(*map(placed.get, range(len(dtypes))), **attrs, **out)
 
     if fills_out(op.kernel):
-        return term_of(Tracer(make("opaque", computed[-1], tuple(args), Opaque(kernel, "it fills `out`"))), result)
+        filling = Opaque(kernel, "it fills `out`", has_array(attrs))
+        return term_of(Tracer(make("opaque", computed[-1], tuple(args), filling)), result)
     try:
         term = term_of(kernel(*map(Tracer, args)), computed[-1])
         if op.elementwise and any(map(axes_of, ordered([term]))):
@@ -105,7 +116,7 @@ def _traced(op: Op, dtypes: Sequence[DType | None], result: DType, attrs: Mappin
     except FAILURES as error:
         if not op.elementwise:
             raise
-        term = opaque(kernel, args, computed[-1], error)
+        term = opaque(kernel, args, computed[-1], error, has_array(attrs))
     return term_of(Tracer(term), result)
 
 
@@ -202,7 +213,7 @@ def has_formula_gradient(op: Op) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def formula_op(name: str, family: str, term: Term, ports: tuple[tuple[DType, bool], ...], lacks: Shape | None) -> Op:
     """An op that no request can name, which computes the term. Each port is a dtype, and whether the term reads it.
 

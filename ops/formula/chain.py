@@ -1,11 +1,10 @@
 """Formulas that feed one another, joined into one kernel."""
 
-import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from ops.formula.loop import Kernel
-from ops.formula.term import Term, inputs_of, ordered, substituted
+from ops.formula.term import Term, inputs_of, ordered, remembered, substituted
 from ops.runtime.budget import checkpoint
 from ops.runtime.cache import BoundedCache
 from opserve.dtypes import DType
@@ -27,7 +26,7 @@ class Extent(NamedTuple):
     is_opaque: bool
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def extent_of(formula: Term) -> Extent:
     kinds = [term.kind for term in ordered([formula])]
     return Extent(len(kinds), "opaque" in kinds)
@@ -42,5 +41,6 @@ def kernel_of(dtypes: tuple[DType, ...], links: tuple[Link, ...], writes: tuple[
             inputs = {k: registers[x] if isinstance(x, int) else x for k, x in enumerate(reads) if x is not None}
             registers.append(substituted(formula, inputs))
         kernel = Kernel([registers[index] for index in writes], len(dtypes))
-        _kernels.put(key, kernel, kernel.steps + len(links) + 4)
+        if not any(link.formula.holds_array for link in links):
+            _kernels.put(key, kernel, kernel.steps + len(links) + 4)
     return kernel

@@ -1,18 +1,17 @@
 """From a traced formula to the exact steps that a loop runs, and the order in which it runs them."""
 
-import functools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from ops.formula.casts import canonical
 from ops.formula.derivative import zero_wins
-from ops.formula.term import Term, make, ordered, remade, rewritten, substituted
+from ops.formula.term import Term, make, ordered, remade, remembered, rewritten, substituted
 from ops.formula.tracing import Tracer, zero_wins_product, zero_wins_quotient
 from opserve.dtypes import FLOAT32, FLOAT64, Array
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def inlined(result: Term) -> Term:
     """The term with each applied function replaced by its steps."""
 
@@ -22,7 +21,7 @@ def inlined(result: Term) -> Term:
     return rewritten([result], rule)[0]
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def chained(result: Term, derivatives: tuple[int, ...]) -> Term:
     """The inlined term, with zero winning wherever it multiplies the inputs at these positions."""
     result = inlined(result)

@@ -4,11 +4,14 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from opserve.dtypes import FLOAT32, FLOAT64, Array, DType
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # The ufuncs whose result IEEE 754 or two's complement fixes to the bit, and the kinds of dtype that each takes.
 EXACT = {
@@ -37,13 +40,15 @@ class Term:
     apply, times, over: a function with its own slope, and the chain rule's product and quotient. None reaches a loop.
     """
 
-    __slots__ = ("__weakref__", "args", "data", "dtype", "kind")
+    __slots__ = ("__weakref__", "args", "data", "dtype", "holds_array", "kind")
 
     def __init__(self, kind: str, dtype: DType, args: tuple["Term", ...], data: Any) -> None:
         self.kind = kind
         self.dtype = dtype
         self.args = args
         self.data = data
+        self.holds_array: bool = getattr(data, "holds_array", False) or any(x.holds_array for x in args)
+        """Whether it keeps a tensor attribute alive, of any size. No cache of terms may then keep it."""
 
     @property
     def value(self) -> Array:
@@ -54,6 +59,20 @@ class Term:
     def number(self) -> float | None:
         """The value of a float constant, and None for any other term."""
         return float(self.value) if self.kind == "constant" and self.dtype in (FLOAT32, FLOAT64) else None
+
+
+def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A function of terms, with its latest results kept."""
+    cached: Callable[..., Result] = functools.lru_cache(maxsize=1024)(function)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        for x in args:
+            if isinstance(x, Term) and x.holds_array:
+                return function(*args, **keywords)
+        return cached(*args, **keywords)
+
+    return call
 
 
 _terms: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()
@@ -190,6 +209,6 @@ def axes_of(term: Term) -> frozenset[tuple[int, ...]]:
     return frozenset([term.data] if term.kind in ALONG_AXES else [])
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _axes_within(body: Term) -> frozenset[tuple[int, ...]]:
     return frozenset().union(*map(axes_of, ordered([body])))

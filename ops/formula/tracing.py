@@ -198,9 +198,10 @@ class Opaque(NamedTuple):
 
     kernel: Callable[..., None]
     reason: str
+    holds_array: bool
 
 
-def opaque(function: Formula, args: Sequence[Term], dtype: DType, error: BaseException) -> Term:
+def opaque(function: Formula, args: Sequence[Term], dtype: DType, error: BaseException, holds_array: bool) -> Term:
     """The function as one step that only NumPy can run, since tracing it raised the error."""
 
     def kernel(*blocks: Array, out: Array) -> None:
@@ -209,7 +210,7 @@ def opaque(function: Formula, args: Sequence[Term], dtype: DType, error: BaseExc
         out[...] = result
 
     reason = str(error) if isinstance(error, UntraceableError) else f"tracing it raises {type(error).__name__}"
-    return make("opaque", dtype, tuple(args), Opaque(kernel, reason))
+    return make("opaque", dtype, tuple(args), Opaque(kernel, reason, holds_array))
 
 
 class Applied(NamedTuple):
@@ -218,6 +219,7 @@ class Applied(NamedTuple):
     pulls: Sequence[Formula | None]
     keywords: tuple[tuple[str, Any], ...]
     body: Term
+    holds_array: bool = False
 
 
 _bodies: BoundedCache[Term] = BoundedCache(1024)
@@ -231,14 +233,14 @@ def trace(expression: Formula, dtypes: Sequence[DType], keywords: Mapping[str, A
             with np.errstate(all="ignore"):
                 body = term_of(expression(*map(Tracer, inputs), **keywords))
         except Exception as error:
-            body = opaque(functools.partial(expression, **keywords), inputs, dtypes[0], error)
+            body = opaque(functools.partial(expression, **keywords), inputs, dtypes[0], error, has_array(keywords))
         # The repr of an array leaves elements out.
-        if not _holds_array(keywords):
+        if not has_array(keywords):
             _bodies.put(key, body, 1)
     return body
 
 
-def _holds_array(keywords: Mapping[str, Any]) -> bool:
+def has_array(keywords: Mapping[str, Any]) -> bool:
     return any(isinstance(value, np.ndarray) for value in keywords.values())
 
 
@@ -273,8 +275,8 @@ def _rules_with_gaps(rules: Rules, gaps: Sequence[bool], before: int) -> Rules:
 
 
 def _applied(pulls: Sequence[Formula | None], keywords: Mapping[str, Any], body: Term) -> Applied:
-    if _holds_array(keywords):  # It cannot be hashed.
-        return Applied(tuple([pull and functools.partial(pull, **keywords) for pull in pulls]), (), body)
+    if has_array(keywords):  # It cannot be hashed.
+        return Applied(tuple([pull and functools.partial(pull, **keywords) for pull in pulls]), (), body, True)
     return Applied(pulls, tuple(keywords.items()), body)
 
 

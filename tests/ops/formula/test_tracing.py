@@ -1,5 +1,8 @@
 """What a formula may be written with, and what becomes of a function that cannot be traced."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from scipy import special
@@ -15,6 +18,7 @@ from ops.formula.chain import extent_of
 from ops.formula.compiling import compiling
 from ops.graph.graph import graph_of_op
 from ops.inprocess import Function
+from ops.runtime.cache import BoundedCache
 from ops.testing.sampling import example_of, retyped
 from opserve.dtypes import FLOATS
 
@@ -131,3 +135,28 @@ def test_a_slope_sees_every_digit_of_a_tensor_attribute():
     for factor in (2.0, 2 + 1e-12):
         result = Function(graph_of_op(op, [True], {"factors": np.array([factor, 1])})).gradient([np.ones(1)])
         assert (result.outputs["Y"].item(), result.gradients["X"].item()) == (factor + 1, factor)
+
+
+def looked_up(x, *, table: Array):
+    return table[x.astype(int)]
+
+
+def filled_in(x, *, table: Array, out):
+    out[...] = table[x.astype(int)]
+
+
+@pytest.mark.parametrize(
+    "kernel", [looked_up, filled_in, formula(slope=lambda x, table: table[x.astype(int)])(looked_up)]
+)
+def test_a_tensor_attribute_dies_with_its_plans(kernel, monkeypatch):
+    monkeypatch.setattr("ops.graph.plan.plans", BoundedCache(0))
+    op, table = unlisted_pointwise("F(X) -> Y", kernel), np.arange(5.0)
+    function = Function(graph_of_op(op, [True], {"table": table}))
+    assert function.run([np.array([3.0])])["Y"] == 3
+    if kernel not in (looked_up, filled_in):
+        assert function.gradient([np.array([2.0])]).gradients["X"] == 2
+    watched = weakref.ref(table)
+    del table, function
+    while gc.collect():
+        pass
+    assert watched() is None
