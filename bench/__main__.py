@@ -17,7 +17,7 @@ if sys.argv[1:2] != ["--prepared"]:
 for variable in TUNED_ALLOCATOR:
     del os.environ[variable]
 
-from bench import batching, callers, chain, derivatives, features, models, results, scaling, sweep, throughput, weights  # noqa: E402
+from bench import batching, callers, chain, compilers, derivatives, features, models, results, scaling, sweep, throughput, weights  # noqa: E402
 from bench.results import Result  # noqa: E402
 
 OUTPUT = Path("build/bench")
@@ -61,6 +61,7 @@ PARTS = {
     "memory": callers.request_memory,
     "weights": weights.measure,
     "models": _on_each(models.measure),
+    "compilers": compilers.measure,
     "derivatives": derivatives.measure,
     "features": features.measure,
     "chain": _in_process,
