@@ -1,9 +1,12 @@
 """The threads that share the blocks of one large job."""
 
+import contextlib
 import contextvars
+import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,13 +16,49 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Help:
+    """One thread's part in a shared job. Whoever takes `claim` first decides whether it is done at all."""
+
+    __slots__ = ("claim", "done", "error", "run")
+
+    def __init__(self, run: Callable[[], None]) -> None:
+        self.run: Callable[[], None] | None = run
+        self.claim, self.done = threading.Lock(), threading.Lock()
+        self.done.acquire()
+        self.error: BaseException | None = None
+
+
+class _Pool:
+    """Bare locks and a queue: handing work to an executor and waiting for its future takes twice as long."""
+
+    def __init__(self) -> None:
+        self.waiting: queue.SimpleQueue[_Help] = queue.SimpleQueue()
+        self._threads = 0
+
+    def grow_to(self, count: int) -> None:
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, the caller does all the work.
+            while self._threads < count:
+                threading.Thread(target=self._serve, name="opserve-blocks", daemon=True).start()
+                self._threads += 1
+
+    def _serve(self) -> None:
+        while True:
+            part = self.waiting.get()
+            if part.claim.acquire(blocking=False) and part.run:
+                try:
+                    part.run()
+                except BaseException as error:
+                    part.error = error
+                part.done.release()
+
+
 def _start_pool() -> None:
-    global _helpers
-    _helpers = ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "opserve-blocks")
+    global _pool
+    _pool = _Pool()
 
 
 _count = usable_cpus()
-_helpers: ThreadPoolExecutor
+_pool: _Pool
 _start_pool()
 # A forked worker has none of its parent's threads, but the parent's pool would still count on them.
 os.register_at_fork(after_in_child=_start_pool)
@@ -36,17 +75,22 @@ def set_thread_count(count: int) -> None:
 
 def share(work: Callable[[Iterator[Item]], None], items: Sequence[Item], threads: int) -> None:
     """Run `work` on several threads, each drawing from one iterator, so that a busy core takes fewer items."""
-    # A helper that came too late stays in its queue for a while, and must not keep the arrays of `work` alive.
-    remaining, held = iter(items), [work]
-    helping = [_helpers.submit(contextvars.copy_context().run, lambda: held[0](remaining)) for _ in range(threads - 1)]
+    remaining = iter(items)
+    parts = [_Help(functools.partial(contextvars.copy_context().run, work, remaining)) for _ in range(threads - 1)]
+    _pool.grow_to(max(threads - 1, _count))
+    for part in parts:
+        _pool.waiting.put(part)
+    errors = []
     try:
         work(remaining)
     finally:
         for _ in remaining:
             pass
-        started = [future for future in helping if not future.cancel()]
-        if started:
-            wait(started)
-        held.clear()
-    for future in started:
-        future.result()
+        for part in parts:
+            if not part.claim.acquire(blocking=False):
+                part.done.acquire()
+            # A part that came too late stays in the queue for a while, and must not keep the arrays alive.
+            errors += [part.error] if part.error else []
+            part.run = part.error = None
+    if errors:
+        raise errors.pop()
