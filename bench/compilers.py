@@ -86,7 +86,7 @@ def _changing_lengths(longest: int) -> Result:
     """Every length is new when it first comes, and is then sent again."""
     case = CASES["MiniLM, 256 tokens"]
     network, function, times = case.make(), _loaded(case), []
-    for tokens in (3, 5, longest + 1, *random.Random(0).sample(range(8, longest + 1), 24)):
+    for tokens in (3, 5, 7, *random.Random(0).sample(range(8, longest + 1), 24)):
         arrays = {name: x.numpy() for name, x in network.inputs(batch=1, tokens=tokens).items()}
         for _ in range(2):
             started = time.perf_counter()
