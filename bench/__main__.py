@@ -17,7 +17,20 @@ if sys.argv[1:2] != ["--prepared"]:
 for variable in TUNED_ALLOCATOR:
     del os.environ[variable]
 
-from bench import batching, callers, chain, compilers, derivatives, features, models, results, scaling, sweep, throughput, weights  # noqa: E402
+from bench import (
+    batching,
+    callers,
+    chain,
+    compilers,
+    derivatives,
+    features,
+    models,
+    results,
+    scaling,
+    sweep,
+    throughput,
+    weights,
+)
 from bench.results import Result  # noqa: E402
 
 OUTPUT = Path("build/bench")
