@@ -17,7 +17,7 @@ if sys.argv[1:2] != ["--prepared"]:
 for variable in TUNED_ALLOCATOR:
     del os.environ[variable]
 
-from bench import (
+from bench import (  # noqa: E402
     batching,
     callers,
     chain,

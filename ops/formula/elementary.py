@@ -208,7 +208,7 @@ def _lorentzian(x: Values) -> Values:
     return rarely(abs(x) > 1e18, 1 / x / x, 1 / (1 + x * x))
 
 
-@_elementary(np.arctan, slope=_lorentzian)
+@_elementary(np.arctan, pull=lambda dy, x: rarely(abs(x) > 1e18, dy / x / x, dy * _lorentzian(x)))
 def _arctan(x: Values) -> Values:
     tangent = np.where(abs(x) > 1, 1 / abs(x), abs(x))
     angle = tangent + tangent * (tangent * tangent) * rational(coefficients.ATAN, tangent * tangent)

@@ -127,3 +127,11 @@ def test_no_unary_op_lacks_a_reference():
         if op.family in ("math", "activation") and op.elementwise and len(op.inputs) == 1 and not op.is_gradient
     }
     assert unary == {name for name, _, _ in CURVES}
+
+
+@pytest.mark.parametrize(("name", "x", "dy"), [("Atan", 1e30, 1e30), ("Softsign", 1e30, 1e30), ("Log", 1e-40, 1e-10)])
+def test_a_gradient_that_fits_is_right_where_the_slope_alone_does_not(name, x, dy):
+    x, dy = np.array([x], FLOAT32), np.array([dy], FLOAT32)
+    (actual,) = gradient(name, x, output_grads={0: dy}).gradients.values()
+    slope = next(formulas[1] for known, _, formulas in CURVES if known == name)
+    np.testing.assert_allclose(actual, dy * exact(slope, x), 1e-6)

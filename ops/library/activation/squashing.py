@@ -18,13 +18,13 @@ _LIMIT, _QUARTIC = 1.7159, 1.41645
     onnx=True,
     aliases=["softsign"],
     flops=3,
-    slope=lambda x: 1 / (1 + abs(x)) / (1 + abs(x)),
     backward=[
         Backward("SoftsignGradient(X, dY) -> dX", "dY / (1 + |X|)².", inplace=[(1, 0)], flops=4),
         backprop("softsign_bp", "epsilon / (1 + |X|)².", aliases=["SoftsignGrad"], flops=4),
     ],
     example=[-1.0, 0.0, 3.0],
 )
+@formula(pull=lambda dy, x: dy / (1 + abs(x)) / (1 + abs(x)))
 def softsign(x: Values) -> Values:
     """x / (1 + |x|) of each element."""
     x = np.clip(x, -1e30, 1e30)
