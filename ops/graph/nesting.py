@@ -68,4 +68,7 @@ def nested(graph: Graph, models: Mapping[Op, Graph]) -> Graph:
         for name, output in zip(model.outputs, node.outputs, strict=False):
             nodes.append(GraphNode(MARK, (known[model.names[name]],), (output,), {}, node.origin))
         size += model.size + 1
-    return dataclasses.replace(graph, nodes=nodes, size=size, weights=weights, widened=widened)
+    whole = dataclasses.replace(graph, nodes=nodes, size=size, weights=weights, widened=widened)
+    for model, numbers in stored.items():
+        whole.packings.borrowed |= {value: (model.packings, own) for own, value in numbers.items()}
+    return whole

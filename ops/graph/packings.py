@@ -31,12 +31,17 @@ class Packings:
     def __init__(self, model_bytes: int = 0) -> None:
         self._is_large = model_bytes > _LARGE_MODEL
         self._kept: dict[Hashable, Any] = {}
+        self.borrowed: dict[int | None, tuple[Packings, int]] = {}
+        """For a weight of a model that is a node here: the model's own packings, and its number there."""
 
     def get(self, value: int | None, needed: bool, pack: Callable[..., Any], w: Array, *args: Hashable) -> Any:
         """`pack(w, *args)`, where `w` holds the weight numbered `value`.
 
         Without room it is packed again on every call if it is `needed`, and otherwise the result is None.
         """
+        if value in self.borrowed:
+            owner, own = self.borrowed[value]
+            return owner.get(own, needed, pack, w, *args)
         key = (value, pack, args)
         if (packed := self._kept.get(key)) is None and (needed or (2 * w.nbytes <= _Room.free and not self._is_large)):
             packed = pack(w, *args)

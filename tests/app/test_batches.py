@@ -20,6 +20,10 @@ MODELS = {
     "fixed": "(double[2, 4] x) => (double[2, 4] y) {h = MatMul(x, w) y = Softmax<axis = 0>(h)}",
     "counts": "(double[n, 4] x) => (double[n, 4] y) {s = Size(x) n = Cast<to = 11>(s) h = Sin(x) y = Div(h, n)}",
     "pointwise": "(double[n, 4] x) => (double[n, 4] y) {y = Tanh(x)}",
+    "convolves": """(float[n, 32, 16, 16] x) => (float[n, 32, 8, 8] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, filters) t = Tanh(c)
+        y = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(t)
+    }""",
     "picks": "(double[n, 4] x, int64[k] at) => (double[n, k] y) {y = Gather<axis = 1>(x, at)}",
     "shaped": "(double[n, 4] x, int64[2] to) => (double[a, b] y) {h = Sin(x) y = Reshape(h, to)}",
     "noisy": "(double[n, 4] x) => (double[n, 4] y) {r = RandomNormalLike(x) y = Mul(x, r)}",
@@ -36,6 +40,7 @@ MODELS = {
 }
 SHAPES = {"w": (4, 4), "up": (4, 1500), "big": (1500, 1500), "down": (1500, 4)}
 RNG = np.random.default_rng(0)
+FILTERS = RNG.normal(size=(32, 32, 3, 3)) / 17
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +51,8 @@ def folder(tmp_path_factory):
         for weight, shape in SHAPES.items():
             if f" {weight})" in text:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(RNG.normal(size=shape) / shape[0], weight))
+        if "filters" in text:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(FILTERS), "filters"))
         onnx.save(model, folder / f"{name}.onnx")
     return folder
 
@@ -89,7 +96,7 @@ def together(server, path, bodies, leaving=(), headers=MSGPACK):
         return [alone[k] for k in staying], replies, metric(client, "batched_requests_total") - before
 
 
-def assert_alike(alone, replies):
+def assert_alike(alone, replies, atol=1e-13):
     for expected, actual in zip(alone, replies, strict=True):
         assert actual.status_code == expected.status_code
         is_json = "json" in expected.headers["content-type"]
@@ -102,7 +109,7 @@ def assert_alike(alone, replies):
             for a, b in zip(actual[field], value, strict=True):
                 assert (a["name"], a["shape"]) == (b["name"], b["shape"])
                 a, b = (np.array(x["data"], float) if is_json else read_tensor(x) for x in (a, b))
-                assert_allclose(a, b, 1e-10, 1e-13, strict=True)
+                assert_allclose(a, b, 1e-10, atol, strict=True)
 
 
 QUESTIONS = {
@@ -166,6 +173,19 @@ def test_a_nan_a_refusal_and_a_hang_up_touch_no_other_reply(batching, model):
     assert [reply.status_code for reply in replies] == [200, 200, 422, 200, 200, 200]
     assert_alike(alone, replies)
     assert batched >= 5
+
+
+def test_a_convolutions_nan_stays_in_its_reply_and_a_graph_gives_the_same(batching):
+    images = np.float32(RNG.normal(size=(6, 1, 32, 16, 16)))
+    images[2, 0, 0, 15, 15] = np.nan
+    alone, replies, batched = together(batching, "/v1/models/convolves/gradient", list(map(packed, images)))
+    assert_alike(alone, replies, 1e-4)
+    assert batched == 6
+    nodes = [{"model": "convolves", "inputs": ["x"], "outputs": ["y"]}]
+    body = msgspec.msgpack.encode({"inputs": {"x": tensor(images[0])}, "nodes": nodes, "outputs": ["y"]})
+    with client_of(batching) as client:
+        reply = client.post("/v1/graph", content=body, headers=MSGPACK)
+    assert_allclose(first_output(reply.content), first_output(alone[0].content), atol=1e-4)
 
 
 def test_a_bad_index_fails_only_its_own_request(batching):
