@@ -132,6 +132,8 @@ class Op:
 
     @property
     def has_gradient(self) -> bool:
+        if not any(port.dtypes & FLOATS for port in self.outputs):
+            return False
         return self.derives() if self.derives else self.gradient is not None or self.decomposition is not None
 
     def differentiable(self, port: Port) -> bool:

@@ -230,7 +230,7 @@ def test_a_smooth_function_loses_no_derivative_at_zero(name, attrs, orders, zero
         assert_matches_differences(find(name), Sample(np.array([zero]), **attrs), order, step=1e-7)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", sorted(FLOATS, key=str), ids=str)
 @pytest.mark.parametrize(
     ("name", "x", "sign"),
     [("Acosh", 1, 1), ("Asin", 1, 1), ("Asin", -1, 1), ("Acos", 1, -1), ("Acos", -1, -1), ("Atanh", 1, 1)],
