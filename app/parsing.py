@@ -61,6 +61,8 @@ _decode_json = msgspec.json.Decoder().decode
 _DATA_TEXT = re.compile(rb'"data"\s{0,8}:\s{0,8}"')
 _MARK = os.urandom(16).hex()
 _MINUS_ZERO = re.compile(rb"-0[,\]}\s]")
+_ENDS_A_NUMBER = np.array([_MINUS_ZERO.match(b"-0%c" % byte) is not None for byte in range(256)])
+_WINDOW = 1 << 18
 _TEXT = rb'"(?:[^"\\]++|\\.)*+"?'
 _TEXT_OR_ODD_NUMBER = re.compile(rb"(%b)|(NaN|-?Infinity)|(?<![eE])-0(?![.0-9eE])" % _TEXT, re.DOTALL)
 _PARTS_PER_STRETCH = 4096
@@ -103,7 +105,17 @@ def _place(text: bytes, offset: int, as_sent: bool) -> str:
 
 def _may_have_odd_numbers(text: bytes) -> bool:
     """Python writes NaN bare, which JSON forbids, and Go writes -0.0 as -0, which would be read as the integer 0."""
-    return _has_token(text, b"NaN") or _has_token(text, b"Infinity") or _MINUS_ZERO.search(text) is not None
+    if _has_token(text, b"NaN") or _has_token(text, b"Infinity"):
+        return True
+    if len(text) <= LIFTED_BYTES:
+        return _MINUS_ZERO.search(text) is not None
+    # Every other number may begin with "-0.", and the regular expression would stop at each.
+    for start in range(0, len(text), _WINDOW):
+        part = np.frombuffer(text, np.uint8)[start : start + _WINDOW + 2]
+        doubts = (part[:-2] == ord("-")) & (part[1:-1] == ord("0")) & (part[2:] != ord("."))
+        if doubts.any() and _ENDS_A_NUMBER[part[2:][doubts]].any():
+            return True
+    return False
 
 
 def _with_odd_numbers_rewritten(text: bytes) -> bytes:
@@ -174,9 +186,9 @@ def _restore(message: Any, lifted: dict[str, Base64]) -> None:
 
 def _survey_json(pieces: list[Body], max_items: int) -> tuple[int, bool]:
     """The number of items, and whether the text is ASCII without escapes."""
-    items, is_plain, window = 0, True, 1 << 18
+    items, is_plain = 0, True
     arrays = (np.frombuffer(piece, np.uint8) for piece in pieces)
-    for part in (array[start : start + window] for array in arrays for start in range(0, len(array), window)):
+    for part in (array[start : start + _WINDOW] for array in arrays for start in range(0, len(array), _WINDOW)):
         items += int(np.count_nonzero(part == ord(",")) + np.count_nonzero(part == ord("[")))
         # An object with one member holds no comma, and takes as much memory as two items.
         items += 2 * int(np.count_nonzero(part == ord("{")))

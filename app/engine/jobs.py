@@ -82,7 +82,7 @@ class Job:
         """The results, field by field. The job owns its inputs, and may overwrite them."""
         if self.verb == "plan":
             return []
-        return plan.run(self.decoded(), overwrite=True, seed=self.seed)
+        return plan.run(self.decoded() if self.undecoded else self.feeds(), True, self.seed)
 
     def decoded(self) -> list[Given]:
         """The feeds, each with its data."""

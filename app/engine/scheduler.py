@@ -66,11 +66,11 @@ class Scheduler:
         # All waiting is done on the event loop, so a thread for each lane is enough.
         self._threads = ThreadPoolExecutor(QUICK_LANES + LONG_LANES, "opserve-job")
 
-    async def answer(
+    def answer(
         self, request: Request[Answer], loan: Loan, gone: Gone, may_share: bool = False, is_alone: bool = False
-    ) -> Answer:
+    ) -> Awaitable[Answer]:
         """`gone` returns when nobody waits for the answer any more."""
-        return await self._finish(Task(request, loan, self._admission, self._settings, may_share), gone, is_alone)
+        return self._finish(Task(request, loan, self._admission, self._settings, may_share), gone, is_alone)
 
     def share(self, seat: Seat[Answer], reply_bytes: int, loan: Loan, gone: Gone, is_alone: bool) -> Awaitable[Answer]:
         """Answer a request that is known to be like an earlier one."""

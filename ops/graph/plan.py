@@ -133,10 +133,11 @@ def known_plan(
     key: Hashable,
 ) -> Plan | None:
     """The plan of this key if it takes no planning: an elementwise one follows from two others of its graph."""
-    if (place := place_of(graph, wanted, inputs, seeds, tangents)) is None or (line := _lines.get(place)) is None:
+    if (place := place_of(graph, wanted, inputs, seeds, tangents)) is None or (line := _lines.get(place[0])) is None:
         return None
-    like, (*cost, memory, work) = line.like, line.figures_at(place.size)
-    results = tuple([Spec(spec.dtype, place.shape) if spec.shape else spec for spec in like.results])
+    like, (_, shape, size) = line.like, place
+    *cost, memory, work = line.figures_at(size)
+    results = tuple([Spec(spec.dtype, shape) if spec.shape else spec for spec in like.results])
     plan = Plan(line.program, like.feeds, like.names, results, Cost(*cost), memory, work)
     if _lines.has_seen(key):
         plans.put(key, plan, line.held)

@@ -20,11 +20,8 @@ _CACHE_BYTES = 8 << 20
 _REMEMBERED_KEYS = 8192
 
 
-class Place(NamedTuple):
-    line: Hashable
-    """What the plans that differ only in their shape have in common."""
-    shape: Shape
-    size: int
+Place = tuple[Hashable, Shape, int]
+"""What the plans that differ only in their shape have in common, and one plan's shape and size."""
 
 
 def place_of(graph: Graph, wanted: Wanted, *groups: Mapping[Any, Given]) -> Place | None:
@@ -41,7 +38,7 @@ def place_of(graph: Graph, wanted: Wanted, *groups: Mapping[Any, Given]) -> Plac
             shape = shape or x.shape
             line += (name, x.dtype, not x.shape)
     # Past one block, scratch memory stops growing and planning no longer matters.
-    return Place(tuple(line), shape, size) if 1 < (size := math.prod(shape)) <= BLOCK else None
+    return (tuple(line), shape, size) if 1 < (size := math.prod(shape)) <= BLOCK else None
 
 
 class Line(NamedTuple, Generic[Like]):
@@ -49,17 +46,15 @@ class Line(NamedTuple, Generic[Like]):
     """One of its plans."""
     program: Program
     size: int
-    figures: tuple[int, ...]
-    """At that size."""
-    growth: list[int]
-    """Of each figure, over `span` more elements."""
+    figures: list[tuple[int, int]]
+    """Each at that size, with its growth over `span` more elements."""
     span: int
     held: int
     """The bytes that a plan keeps alive."""
 
     def figures_at(self, size: int) -> list[int]:
         more, span = size - self.size, self.span
-        return [figure + growth * more // span for figure, growth in zip(self.figures, self.growth, strict=True)]
+        return [figure + growth * more // span for figure, growth in self.figures]
 
 
 class Lines(Generic[Like]):
@@ -67,18 +62,17 @@ class Lines(Generic[Like]):
         self._lines: BoundedCache[Line[Like]] = BoundedCache(_CACHE_BYTES)
         self._first: BoundedCache[tuple[int, tuple[int, ...]]] = BoundedCache(_CACHE_BYTES)
         self._seen: set[int] = set()
-
-    def get(self, place: Place) -> Line[Like] | None:
-        return self._lines.get(place.line)
+        self.get = self._lines.get
 
     def learn(self, place: Place, like: Like, program: Program, figures: tuple[int, ...], held: int) -> None:
         """Plans of two sizes make a line."""
-        size, earlier = self._first.get(place.line) or (place.size, figures)
-        if size == place.size:
-            self._first.put(place.line, (size, figures), held)
-        elif general := program.for_any_shape(place.shape):
-            growth = [now - then for now, then in zip(figures, earlier, strict=True)]
-            self._lines.put(place.line, Line(like, general, size, earlier, growth, place.size - size, held), held)
+        line, shape, new_size = place
+        size, earlier = self._first.get(line) or (new_size, figures)
+        if size == new_size:
+            self._first.put(line, (size, figures), held)
+        elif general := program.for_any_shape(shape):
+            growing = [(then, now - then) for now, then in zip(figures, earlier, strict=True)]
+            self._lines.put(line, Line(like, general, size, growing, new_size - size, held), held)
 
     def has_seen(self, key: Hashable) -> bool:
         """Whether this plan was asked for lately. Keeping every one would cost more than making it."""

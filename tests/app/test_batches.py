@@ -7,12 +7,13 @@ import signal
 import msgspec
 import numpy as np
 import onnx
+import psutil
 import pytest
 from numpy.testing import assert_allclose
 
 from opserve.wire import read_tensor
 from tests.calling import MSGPACK, client_of, connected, first_output, head, metric, packed, reply_on, tensor
-from tests.serving import serving
+from tests.serving import serving, wait_until
 
 MODELS = {
     "dense": "(double[n, 4] x) => (double[n, 4] y) {h = MatMul(x, w) t = Tanh(h) y = MatMul(t, w)}",
@@ -85,6 +86,7 @@ def together(server, path, bodies, leaving=(), headers=MSGPACK):
         (worker,) = server.workers
         os.kill(worker, signal.SIGSTOP)
         try:
+            wait_until(lambda: psutil.Process(worker).status() == psutil.STATUS_STOPPED)
             for k, (caller, body) in enumerate(zip(callers, bodies, strict=True)):
                 caller.sendall(head(path, len(body), headers) + body)
                 if k in leaving:

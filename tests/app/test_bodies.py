@@ -196,3 +196,10 @@ def test_hanging_up_leaves_no_traceback(http, server, framing):
         caller.sendall(b"POST /v1/ops/Relu HTTP/1.1\r\nHost: localhost\r\n" + framing + bytes(200_000))
     assert values(http.post("/v1/ops/Relu", content=BODY)) == [0, 2]
     assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("offset", range(-3, 3))
+def test_minus_zero_keeps_its_sign_anywhere_in_a_long_body(http, offset):
+    body = b'{"inputs": [[-0.5, 1e-05,'.ljust((1 << 18) + offset) + b"-0]]}"
+    data = http.post("/v1/ops/Identity", content=body).json()["outputs"][0]["data"]
+    assert list(map(repr, data)) == ["-0.5", "1e-05", "-0.0"]

@@ -3,6 +3,7 @@
 import functools
 import marshal
 import math
+import operator
 import zlib
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, NotRequired
@@ -107,12 +108,17 @@ class _Writer:
         return [(name, index_of[name], binary) for name, binary in self.wanted.items()]
 
     def size(self, plan: Plan) -> ReplySize:
-        encoded = memory = 0
+        binaries, lists = [], []
         self._chosen = self._choose(plan)
         for _, index, binary in self._chosen:
             spec = plan.results[index]
-            size = bytes_size([spec], False) if binary else lists_size([Spec(spec.dtype, (math.prod(spec.shape),))])
-            encoded, memory = encoded + size.encoded, memory + size.memory
+            if binary:
+                binaries.append(spec)
+            else:
+                lists.append(Spec(spec.dtype, (math.prod(spec.shape),)))
+        if not self.coding and not (binaries and lists):
+            return lists_size(lists) if lists else bytes_size(binaries, False)
+        encoded, memory = map(operator.add, bytes_size(binaries, False), lists_size(lists))
         return ReplySize(encoded, memory + encoded + 4 * SLICE if self.coding else memory)
 
     def prepare(self, job: Job, plan: Plan) -> Write:
