@@ -53,6 +53,23 @@ def _called_back(*tensors: Any, form: Form) -> Any:
     return jax.pure_callback(lambda *arrays: answer(form, [np.asarray(x) for x in arrays]), results, *tensors)
 
 
+def _lowered(context: Any, *operands: Any, form: Form) -> Any:
+    """`pure_callback` first copies its arguments on JAX's threads, and waits for ever if it holds the only one."""
+    if getattr(context.module_context.axis_context, "num_devices", None) != 1:  # It also knows which device calls.
+        return mlir.lower_fun(_called_back, multiple_results=True)(context, *operands, form=form)
+    avals = context.avals_in, context.avals_out
+    results, _, _ = mlir.emit_python_callback(
+        context,
+        lambda *arrays: answer(form, arrays),
+        None,
+        operands,
+        *avals,
+        has_side_effect=False,
+        returns_token=False,
+    )
+    return results
+
+
 def _given(derivatives: Sequence[Any]) -> list[Any]:
     return [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in derivatives]
 
@@ -92,7 +109,7 @@ def _at_once(*tensors: Any, form: Form) -> list[Any]:
 
 _served.def_impl(_at_once)
 _served.def_abstract_eval(_described)
-mlir.register_lowering(_served, mlir.lower_fun(_called_back, multiple_results=True), cacheable=False)
+mlir.register_lowering(_served, _lowered, cacheable=False)
 ad.primitive_jvps[_served] = _forward
 ad.primitive_transposes[_served] = _transposed
 batching.primitive_batchers[_served] = _batched

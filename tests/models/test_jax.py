@@ -1,12 +1,15 @@
 """A served function inside JAX, against JAX's own checks and the same function written in JAX."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from opserve import InvalidRequestError, OrderError
 from tests.models.served import NODES, OUTPUTS, ROWS, W, X, twin
+from tests.serving import ROOT, serving
 
 pytestmark = pytest.mark.models
 MODES = ("jacfwd", "jacrev")
@@ -133,3 +136,17 @@ def test_in_32_bits_a_gradient_passes_a_float64_output(jax, wrap, client, compil
     for outer, inner in itertools.product(MODES, repeat=2):
         hessian = getattr(jax, outer)(getattr(jax, inner)(lambda x: sine(x).sum()))
         np.testing.assert_allclose(compiled(hessian)(x), np.diag(-np.sin(x)), 1e-6)
+
+
+def test_a_large_jitted_call_on_one_core_returns():
+    program = """if True:
+        import os, sys
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import jax, numpy as np, opserve.jax
+        f, x = opserve.jax.wrap(opserve.Client(sys.argv[1]).op("Sin")), np.linspace(0, 1, 300_000, dtype=np.float32)
+        slope = jax.jit(lambda x: jax.jvp(f, (x,), (x,))[1])
+        for _ in range(3):
+            np.testing.assert_allclose(slope(x), x * np.cos(x), 1e-5)
+    """
+    with serving() as server:
+        subprocess.run([sys.executable, "-c", program, server.url], check=True, timeout=120, cwd=ROOT)
