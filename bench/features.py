@@ -155,6 +155,8 @@ def _compare(feature: Feature, samples: int, folder: Path, server: Server, clien
         "PyTorch": functools.partial(for_torch, torch.tensor(x), torch.tensor(v)),
         "jitted JAX": lambda: for_jax(x, v).block_until_ready(),
     }
+    if feature.model == "branching":  # JAX needs the outputs' shapes before there is data to choose a branch.
+        del calls["jitted JAX"]
     command, expected = _command(feature, folder, tensors), calls["in process"]().ravel()
     for name, call in {**calls, "the command": command}.items():
         np.testing.assert_allclose(np.asarray(call()).ravel(), expected, 1e-4, 1e-4, err_msg=f"{feature.name}, {name}")

@@ -30,6 +30,7 @@ BLOCK = 32_768
 # Compiling takes time in proportion, so longer formulas stay with NumPy.
 MOST_STEPS = 4000
 _MOST_ARRAYS = 128
+_BYTES_PER_STEP = 512
 # Each pass over a row repeats earlier steps. Past this many, the code grows with their number too.
 _FEW_PASSES = 6
 # A call of NumPy's loop takes as long to compile as this many steps, and up to 4 KiB of a thread's stack.
@@ -57,6 +58,12 @@ class Kernel:
         self.effort = self.steps + _LIBRARY * kinds.count("library") + _MOVE * (inputs + len(results))
         self._compiles = "opaque" not in kinds and self._length <= MOST_STEPS and inputs + len(results) <= _MOST_ARRAYS
         self._slots: dict[Pattern, Slot] = {}
+        self._uncounted = _BYTES_PER_STEP * self.steps
+
+    def uncounted_bytes(self) -> int:
+        """Its size for the first program that asks, and 0 for those that then share it."""
+        size, self._uncounted = self._uncounted, 0
+        return size
 
     def slot(self, pattern: Pattern) -> Slot | None:
         if not self._compiles:
@@ -94,7 +101,7 @@ class Loop:
     """A kernel at one shape. Its sums and maxima run along `axes`, and an output may be 1 long on those."""
 
     def __init__(self, kernel: Kernel, shape: Shape, outputs: Sequence[Spec], axes: tuple[int, ...] = ()) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         self._shape = shape
         self._outputs = outputs
         self._axes = axes
@@ -111,7 +118,7 @@ class Loop:
     def scratch_bytes(self) -> int:
         block = min(max(BLOCK, self._rows_abreast * self._row), max(self._size, 1))
         stash = MOST_STASHED * 8 * WIDEST * min(self._row, LONGEST_STASH) if self._axes else 0
-        return self._threads() * max(8 * block * (self._kernel.evaluator.most_alive + 4 + len(self._outputs)), stash)
+        return self._threads() * max(8 * block * (self.kernel.evaluator.most_alive + 4 + len(self._outputs)), stash)
 
     def checked(self, out: Sequence[Array]) -> Sequence[Array]:
         """Compiled code trusts the arrays that it is given."""
@@ -127,7 +134,7 @@ class Loop:
         outputs = list(out or [allocate() for allocate in allocators])
         walk = walk_of([*arrays, *outputs], self._shape, order, self._axes)
         strides = [x.strides for x in outputs]
-        route = _Route(allocators, strides, walk, self._kernel.slot(walk.pattern), walk.table(), _box(walk.kept))
+        route = _Route(allocators, strides, walk, self.kernel.slot(walk.pattern), walk.table(), _box(walk.kept))
         if len(self._routes) > 8:
             self._routes = {}
         self._routes[key] = route
@@ -154,10 +161,10 @@ class Loop:
         code = route.slot and route.slot.ready()
         if code and self._effort < _BRIEF:
             stash = (_stash(route.walk),) if self._axes else ()
-            code.run_briefly((*arrays, *outputs, *stash), route.table, route.whole, self._kernel.parameters)
+            code.run_briefly((*arrays, *outputs, *stash), route.table, route.whole, self.kernel.parameters)
         elif not code and self._size <= BLOCK and not self._axes:
             started = time.perf_counter()
-            self._kernel.evaluator.run(Block(self._shape), arrays, outputs)
+            self.kernel.evaluator.run(Block(self._shape), arrays, outputs)
             if route.slot:
                 route.slot.charge(time.perf_counter() - started)
         elif wide := tiled(route.walk):
@@ -170,7 +177,7 @@ class Loop:
         """This loop for inputs of any one small shape in place of `shape`, and scalars. None if it cannot serve."""
         if self._shape != shape or self._axes:
             return self.run if not self._shape else None
-        kernel, dtypes = self._kernel, [spec.dtype for spec in self._outputs]
+        kernel, dtypes = self.kernel, [spec.dtype for spec in self._outputs]
         routes: list[tuple[int, _Route]] = []
 
         def run(arrays: Sequence[Array]) -> list[Array]:
@@ -197,7 +204,7 @@ class Loop:
             order = sorted(range(rank), key=self._axes.__contains__)
             views = [x[(None,) * (rank - x.ndim) + (...,)].transpose(order) for x in (*arrays, *outputs)]
             block = Block(tuple([self._shape[axis] for axis in order]), len(self._axes), along=True)
-            self._kernel.evaluator.run(block, views[: len(arrays)], views[len(arrays) :])
+            self.kernel.evaluator.run(block, views[: len(arrays)], views[len(arrays) :])
         return outputs
 
     def _run_tiled(self, route: _Route, wide: Walk, arrays: tuple[Array, ...], is_compiled: bool) -> None:
@@ -214,10 +221,10 @@ class Loop:
 
     def _run_in_pieces(self, route: _Route, arrays: tuple[Array, ...], is_compiled: bool) -> None:
         threads, walk = self._threads(), route.walk
-        piece = BLOCK // min(1 + self._kernel.evaluator.most_alive // 16, 4)
+        piece = BLOCK // min(1 + self.kernel.evaluator.most_alive // 16, 4)
         if is_compiled:
             piece = min(
-                _EFFORT_PER_PIECE // self._kernel.effort, self._size // (4 * threads) if threads > 1 else self._size
+                _EFFORT_PER_PIECE // self.kernel.effort, self._size // (4 * threads) if threads > 1 else self._size
             )
         rows = max(
             piece // max(self._row, 1), 1 if walk.pattern.along else WIDEST if is_compiled else self._rows_abreast
@@ -234,7 +241,7 @@ class Loop:
             if code := slot and slot.ready():
                 with_stash = with_stash or ((*arrays, _stash(walk)) if self._axes else arrays)
                 run = code.run if self._effort >= _BRIEF else code.run_briefly
-                run(with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self._kernel.parameters)
+                run(with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self.kernel.parameters)
                 continue
             started = time.perf_counter()
             views = views or _views(walk, arrays)
@@ -252,7 +259,7 @@ class Loop:
             x[tuple([part if n > 1 else slice(None) for part, n in zip(cut, x.shape, strict=False)])] for x in views
         ]
         block = Block(kept + walk.reduced if along else walk.reduced + kept, rank, along)
-        self._kernel.evaluator.run(block, blocks[: -len(self._outputs)], blocks[-len(self._outputs) :])
+        self.kernel.evaluator.run(block, blocks[: -len(self._outputs)], blocks[-len(self._outputs) :])
 
 
 def scratch_of_rows(size: int, row: int) -> int:

@@ -16,6 +16,8 @@ Group = list[Step]
 # Compiling takes time in proportion to the steps, and a loop can follow only so many arrays at speed.
 MOST_STEPS = 4000
 MOST_SOURCES = 48
+# Each different run is a kernel of its own, which takes time to make and memory to keep. Single ops share theirs.
+MOST_FUSED_STEPS = 20_000
 
 
 def _formula_of(step: Step) -> Term:
@@ -91,7 +93,23 @@ def grouped(steps: Sequence[Step]) -> list[Group]:
         else:
             run = _Run(call.shape)
             run.add(step)
-    return [*groups, run.steps, *run.waiting] if run else groups
+    return _affordable([*groups, run.steps, *run.waiting] if run else groups)
+
+
+def _affordable(groups: list[Group]) -> list[Group]:
+    """The groups, with those taken apart that pass a program's allowance. One that repeats is counted once."""
+    kept: list[Group] = []
+    seen: set[tuple[Term, ...]] = set()
+    left = MOST_FUSED_STEPS
+    for group in groups:
+        if len(group) > 1 and (formulas := tuple(map(_formula_of, group))) not in seen:
+            if (steps := sum(extent_of(formula).steps for formula in formulas)) > left:
+                kept += [[step] for step in group]
+                continue
+            seen.add(formulas)
+            left -= steps
+        kept.append(group)
+    return kept
 
 
 def loop_of(

@@ -168,7 +168,8 @@ def get_plan(
         if sum(spec.nbytes for spec in plan.results) > budget.max_memory and plan.chunk > 1:
             break
         if not trace.read_data:
-            plans.put(key, plan, held := trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes)
+            held = trace.own_bytes + trace.memory + trace.constant_bytes + graph.written_bytes + plan.program.own_bytes
+            plans.put(key, plan, held)
             if _follows_its_shape(plan) and (place := place_of(graph, wanted, inputs, seeds, tangents)):
                 _lines.learn(place, plan, plan.program, (*plan.cost, plan.memory, plan.work), held)
         thrift *= 8

@@ -22,6 +22,7 @@ Run = Callable[[list[Any]], list[Array]]
 
 # Overwriting an input saves nothing while the result fits the cache.
 REUSED_BYTES = 256 << 10
+_BYTES_PER_LOOP = 1024
 
 
 class Optimisations(NamedTuple):
@@ -67,7 +68,7 @@ class Program:
         self._loops: list[tuple[Loop, bool]] = []
 
         self._instructions: list[Instruction] = []
-        scratch, written = [], []
+        scratch, written, kernels = [], [], []
         run: Run
         overwriting: Run
         reads: tuple[int | None, ...]
@@ -89,6 +90,7 @@ class Program:
                     self._loops.append((loop, any(specs[value].shape == call.shape for value in sources)))
                 reads, origin = sources, origin if len(group) == 1 else Origin()
                 scratch.append(loop.scratch_bytes())
+                kernels.append(loop.kernel)
             else:
                 reshapes = optimisations.fold and call.op.reshapes
                 run = overwriting = _reshaping(call.outputs[0].shape) if reshapes else call.array_kernel
@@ -101,6 +103,8 @@ class Program:
         self._results = [register[value] for value in results]
         self.methods = [(step.call.op.name, step.call.method.name) for step in steps if step.call.method]
         """Each op that has several methods, with the one chosen."""
+        self.own_bytes = sum(kernel.uncounted_bytes() + _BYTES_PER_LOOP for kernel in kernels)
+        """What its loops keep alive."""
         self.work = sum(step.call.work for step in steps)
         self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""

@@ -1,5 +1,6 @@
 """How a graph runs: fusion, buffer reuse, memory, the cache of plans, threads and stopping."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -298,3 +299,17 @@ def test_the_gradient_of_a_scalar_counts_the_elements_of_each_new_shape(name, si
     function = Function(graph("x k", [("Tanh", "x", "t"), (name, "t k", "y")], "y"))
     for size in (2, 3, 4, 50):
         assert function.gradient([normal(size), normal()]).gradients["k"] == sign * size
+
+
+def test_a_long_chain_that_never_repeats_keeps_little_memory():
+    steps = {"Sin": np.sin, "Cos": np.cos, "Tanh": np.tanh}
+    chosen, x = np.random.default_rng(0).choice([*steps], 3000).tolist(), np.linspace(-1, 1, 5, dtype=np.float32)
+    chain = graph("x", [(name, "x", "x") for name in chosen], "x")
+    tracemalloc.start()
+    try:
+        plan = plan_of(chain, {"x": x})
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 20 << 20
+    np.testing.assert_allclose(plan.run([x])[0], functools.reduce(lambda y, name: steps[name](y), chosen, x), 1e-5)
