@@ -1,7 +1,7 @@
-"""Runs the examples of each page in order, in an empty folder, against a live server.
+"""Runs the examples of each page in order, in a folder that holds only `examples`, against a live server.
 
-A block fenced as `sh` or `python` is run. One with `title="name"` is saved under that name instead, and
-`json output` holds fields of what the block before it printed.
+A block fenced as `sh` or `python` is run. One with `title="name"` is saved under that name instead.
+`json output` holds fields of what the block before it printed, and `text output` its last lines.
 """
 
 import json
@@ -30,6 +30,7 @@ def test_examples_run(page, server, tmp_path):
     command.parent.mkdir()
     command.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m app "$@"\n')
     command.chmod(0o755)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([str(command.parent), os.path.dirname(sys.executable), os.environ["PATH"]])
     variables = environment() | {"PYTHONPATH": str(ROOT), "PATH": path}
     printed = script = ""
@@ -38,6 +39,8 @@ def test_examples_run(page, server, tmp_path):
     ):
         if title:
             (tmp_path / title).write_text(code)
+        elif is_output and language == "text":
+            assert printed.endswith(code)
         elif is_output:
             expected = rounded(code)
             assert {field: rounded(printed).get(field) for field in expected} == expected
@@ -50,7 +53,14 @@ def test_examples_run(page, server, tmp_path):
             printed = done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+|(?=#))#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)

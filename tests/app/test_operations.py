@@ -222,7 +222,7 @@ def test_the_workers_share_out_the_memory(workers):
 
 
 def test_the_docs_list_every_setting_with_its_default():
-    section = (ROOT / "docs/deployment.md").read_text().split("\n## ")[1]
+    section = (ROOT / "docs/settings.md").read_text().split("\n## ")[1]
     rows = re.findall(r"^\| `OPSERVE_(\w+)` \| (.*?) ?\| (.*) \|$", section, re.MULTILINE)
     assert {name.lower(): meaning for name, _, meaning in rows} == {
         name: field.description for name, field in Settings.model_fields.items()

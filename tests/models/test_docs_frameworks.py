@@ -1,4 +1,4 @@
-"""The page on derivatives has one example that needs PyTorch and JAX."""
+"""The example on the page about PyTorch and JAX, which needs both installed."""
 
 import pytest
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.models
 
 
 def test_the_example_runs(server):
-    blocks = BLOCK.findall((ROOT / "docs/derivatives.md").read_text())
+    blocks = BLOCK.findall((ROOT / "docs/frameworks.md").read_text())
     (code,) = [code for _, _, title, code in blocks if title == "frameworks.py"]
     finished = python("-c", code.replace("http://127.0.0.1:8000", server.url))
     assert finished.returncode == 0, finished.stderr
