@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import numpy as np
-from scipy.special import ndtri
 
 from ops import GO, Array, Draw, Node, O, Sample, Shape, Spec, Symbol, Term, checkpoint, composite, folding, require
 from ops.core.declare import unlisted, unlisted_pointwise
@@ -16,6 +15,8 @@ Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
 
 def _probit(p: Array, *, out: Array) -> None:
+    from scipy.special import ndtri  # Here, since SciPy is slow to load.
+
     out[...] = ndtri(p)
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ops import GO, Array, Draw, Forward, Node, Sample, Shape, Spec, Symbol, Term, along, checkpoint, composite, require
@@ -20,6 +19,8 @@ def _transform(
     x: Array, *, axis: int, length: int, inverse: bool, onesided: bool, scale: float = 1.0, interior: float = 1.0
 ) -> Array:
     """The plain sums, times `scale`. One-sided bins that stand for a pair are also multiplied by `interior`."""
+    import scipy.fft  # Here, since SciPy is slow to load.
+
     paired = (*[slice(None)] * axis, slice(1, (length + 1) // 2))
     signal = (np.require(x, requirements=["C", "A"]).view(f"c{2 * x.itemsize}") if x.shape[-1] == 2 else x)[..., 0]
     if onesided and inverse:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ops import GO, Array, DType, Expression, I, Node, Shape, Spec, Term, checkpoint, folding
 from ops.core.declare import unlisted
@@ -32,6 +31,8 @@ def _rows(indices: Array, count: int) -> Array:
 
 
 def _matrix(indices: Array, weights: Array, count: int) -> Any:
+    from scipy.sparse import csr_array  # Here, since SciPy is slow to load.
+
     batch, taps, points = indices.shape
     entries = [x.swapaxes(1, 2).ravel() for x in (weights, _rows(indices, count))]
     return csr_array((*entries, np.arange(batch * points + 1) * taps), (batch * points, batch * count))
