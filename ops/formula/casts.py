@@ -13,7 +13,7 @@ def _cast(x: Values, dtype: DType) -> Values:
 
 
 def canonical(x: Values) -> Values:
-    """Every NaN as the same bits. Which of two NaNs an instruction hands on is the processor's choice."""
+    """Give every NaN the same bits, since processors differ in which of two NaN operands they return."""
     return rarely(x != x, np.nan, x)
 
 
@@ -43,7 +43,7 @@ def _narrowed(x: Values, *, to: DType) -> Values:
 
 
 def _rounded_to_odd(x: Values) -> Values:
-    """As float32, with the last bit set if any was lost, so that a second rounding gives what one would have."""
+    """Convert to float32 and set the last bit if any was lost, so that rounding again equals rounding only once."""
     if x.dtype.kind != "f" and x.itemsize == 8:
         x = np.where(abs(x.astype(FLOAT64)) < 2**53, x, (x >> 11 | ((x & 0x7FF) != 0).astype(x.dtype)) << 11)
     exact = x.astype(FLOAT64)

@@ -9,7 +9,7 @@ from ops.runtime.budget import checkpoint
 from ops.runtime.cache import BoundedCache
 from opserve.dtypes import DType
 
-# In steps, each of which keeps about a kilobyte alive.
+# The cache's capacity is counted in steps, each of which takes about a kilobyte.
 _kernels: BoundedCache[Kernel] = BoundedCache(40_000)
 
 

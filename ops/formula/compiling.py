@@ -66,7 +66,7 @@ class Slot:
         return None if when == "never" else self.code
 
     def charge(self, seconds: float) -> None:
-        """Count time that NumPy took."""
+        """Add to the time that NumPy has spent on this loop, and ask for it to be compiled once that is worthwhile."""
         if not self.asked and (_chosen.get() or _default) == "when it pays":
             self.spent += seconds
             if self.spent > _SECONDS_PER_LOOP + _SECONDS_PER_STEP * self.steps:
@@ -90,7 +90,7 @@ class _Compiler:
         self._started = False
 
     def ask(self, slot: Slot) -> None:
-        # Without room or a thread, NumPy goes on and asks again.
+        # If the queue is full or no thread can start, NumPy keeps running the loop and a later call asks again.
         with contextlib.suppress(queue.Full, RuntimeError):
             if not self._started:
                 threading.Thread(target=self._serve, name="opserve-compiler", daemon=True).start()

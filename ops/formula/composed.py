@@ -143,7 +143,7 @@ def widely(x: Values, factor: float) -> Values:
 
 
 def scaled(x: Values, slope: float) -> Values:
-    """The same for the slope of a line. A flat one is 0 at infinity too."""
+    """`x` times an attribute, like `widely`, except that a slope of 0 gives 0 even where `x` is infinite."""
     return widely(x if slope else np.sign(x), slope)
 
 

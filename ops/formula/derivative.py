@@ -91,7 +91,7 @@ def gradients(
 
 
 def zero_wins(results: Sequence[Term], derivatives: Collection[Term]) -> list[Term]:
-    """The results with each product or quotient that holds one of the `derivatives` made the chain rule's."""
+    """Rewrite each product or quotient that depends on the `derivatives`, so that 0 times infinity or NaN is 0."""
     carrying = set(derivatives)
 
     def rule(term: Term, args: tuple[Term, ...]) -> Term:

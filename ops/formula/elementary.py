@@ -16,17 +16,17 @@ from opserve.dtypes import FLOAT32, FLOAT64
 
 # Adding this rounds a float32 to a whole number, and leaves that number in the lowest bits.
 _ROUNDER = 1.5 * 2**23
-# Each first part is short enough that its product with a whole number is exact.
+# Each constant is a sum of two parts. The first has few bits, so its product with a whole number is exact.
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 _HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
-# By the width of a float in bytes: e to the minus this is the last that is sure to be normal.
+# For each width of float in bytes, the largest whole n for which e⁻ⁿ is not subnormal.
 _NORMAL_EXPONENT = {4: 87, 8: 708}
 
 
 def _elementary(
     ufunc: np.ufunc, slope: Rules = (), pull: Rules = (), serves: Formula | None = None
 ) -> Callable[[Formula], Formula]:
-    """Declare the float32 formula of a ufunc, which `serves` the arguments for which that holds, or else all."""
+    """Declare a ufunc's float32 formula. If `serves` is given, arguments for which it is false go to NumPy instead."""
 
     def declare(single: Formula) -> Formula:
         def function(x: Values) -> Values:
@@ -42,7 +42,7 @@ def _elementary(
 
 
 def _exponential_parts(x: Values) -> tuple[Values, Values]:
-    """Whole numbers n, in the lowest bits, and small m, for which eˣ = 2ⁿ (1 + m)."""
+    """Split eˣ into 2ⁿ (1 + m) with a small m. Returns an integer that has n in its lowest bits, and m."""
     shifted = x * math.log2(math.e) + _ROUNDER
     whole = shifted - _ROUNDER
     rest = x - whole * _LN2[0] - whole * _LN2[1]
@@ -57,7 +57,8 @@ def _doubled(x: Values, count: Values) -> Values:
 def _exp(x: Values) -> Values:
     count, excess = _exponential_parts(x)
     below = x < 0
-    # Near the ends of the range, the last 2⁶⁴ comes by a product, which knows how to underflow and overflow.
+    # Adding to the exponent's bits cannot underflow or overflow correctly, so near the ends of the range the last
+    # factor of 2⁶⁴ or 2⁻⁶⁴ is a real multiplication.
     extreme = _doubled(1 + excess, np.where(below, count + 64, count - 64))
     extreme = extreme * np.where(below, np.float32(2.0**-64), np.float32(2.0**64))
     extreme = np.where(abs(x) < 105, extreme, np.where(below, 0, x * np.inf))
@@ -73,7 +74,7 @@ def _expm1(x: Values) -> Values:
 
 @formula(slope=[lambda factor, t: np.exp(t), lambda factor, t: times_exp(factor, t)])
 def times_exp(factor: Values, t: Values) -> Values:
-    """factor · eᵗ, with all its digits where eᵗ alone is subnormal. An infinite factor loses to t = −∞."""
+    """factor · eᵗ, accurate even where eᵗ alone is subnormal. At t = −∞ it is 0, even for an infinite factor."""
     half = np.exp(t / 2)
     return rarely(t < -_NORMAL_EXPONENT[t.itemsize], times(factor, half) * half, factor * np.exp(t))
 

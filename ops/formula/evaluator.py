@@ -39,7 +39,7 @@ def _select(mask: Array, chosen: Array, otherwise: Array) -> Any:
 
 
 def _folded(combine: np.ufunc, block: Block, x: Array) -> Any:
-    """In the order of the compiled loop. NumPy adds the rows of a matrix one after another."""
+    """Reduce in the same order as the compiled loop. This relies on NumPy adding a matrix's rows one after another."""
     x = np.broadcast_to(x, block.shape)
     if not block.along:
         kept = block.shape[block.reduced :]
@@ -64,7 +64,7 @@ def _scanned(combine: np.ufunc, block: Block, x: Array) -> Any:
 
 def _max(block: Block, x: Array) -> Any:
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    # Adding 0 settles the sign of a zero.
+    # Adding 0 turns −0 into 0, so the result does not depend on the order of the comparisons.
     return np.maximum.reduce(np.broadcast_to(x, block.shape), block.axes, keepdims=True, initial=lowest) + 0
 
 

@@ -27,19 +27,21 @@ from opserve.dtypes import Array, DType
 
 BLOCK = 32_768
 """The elements that NumPy takes at a time, so that its temporaries stay in the cache."""
-# Compiling takes time in proportion, so longer formulas stay with NumPy.
+# The time to compile grows with the steps, so a formula with more than this many is always run by NumPy.
 MOST_STEPS = 4000
 _MOST_ARRAYS = 128
 _BYTES_PER_STEP = 512
-# Each pass over a row repeats earlier steps. Past this many, the code grows with their number too.
+# Each pass over a row recomputes earlier steps, so a formula with more passes than this counts as that much longer.
 _FEW_PASSES = 6
 # A call of NumPy's loop takes as long to compile as this many steps, and up to 4 KiB of a thread's stack.
 _STEPS_PER_CALL = 16
 # Effort is counted in steps on one element. Moving an element, and a call of NumPy's loop, cost this many.
 _MOVE, _LIBRARY = 6, 150
-# The least effort that repays a thread or letting go of the interpreter's lock, and the most between checkpoints.
+# The least effort that is worth another thread.
 _EFFORT_PER_THREAD = 12_000_000
+# A loop with less effort than this keeps the GIL, since getting it back could take longer than the loop.
 _BRIEF = 1_000_000
+# The most effort between two checks for a timeout.
 _EFFORT_PER_PIECE = 250_000_000
 
 
@@ -61,7 +63,7 @@ class Kernel:
         self._uncounted = _BYTES_PER_STEP * self.steps
 
     def uncounted_bytes(self) -> int:
-        """Its size for the first program that asks, and 0 for those that then share it."""
+        """The kernel's size on the first call and 0 afterwards, so that programs that share it count it once."""
         size, self._uncounted = self._uncounted, 0
         return size
 
@@ -76,7 +78,7 @@ class Kernel:
 
 
 class _Route(NamedTuple):
-    """What follows from the strides of the inputs."""
+    """How to run a loop on arrays with certain strides. It is cached by those strides."""
 
     allocators: list[Callable[[], Array]]
     output_strides: list[Shape]
@@ -107,7 +109,7 @@ class Loop:
         self._axes = axes
         self._size = math.prod(shape)
         self._row = math.prod([shape[axis] for axis in axes])
-        # Where vectors lie across the rows, NumPy takes several at a time too.
+        # When each lane of a vector holds a different row, NumPy also takes this many rows at a time.
         self._rows_abreast = max(min(WIDEST, 4 * BLOCK // max(self._row, 1)), 1)
         self._effort = self._size * kernel.effort
         self._routes: dict[Hashable, _Route] = {}
@@ -121,7 +123,7 @@ class Loop:
         return self._threads() * max(8 * block * (self.kernel.evaluator.most_alive + 4 + len(self._outputs)), stash)
 
     def checked(self, out: Sequence[Array]) -> Sequence[Array]:
-        """Compiled code trusts the arrays that it is given."""
+        """Validate a caller's output arrays, since compiled code writes to them without checking."""
         if [(x.dtype, x.shape) for x in out if x.flags.writeable] != list(self._outputs) or len(out) != len(
             self._outputs
         ):
@@ -174,7 +176,7 @@ class Loop:
         return outputs
 
     def for_any_shape(self, shape: Shape) -> Callable[[Sequence[Array]], list[Array]] | None:
-        """This loop for inputs of any one small shape in place of `shape`, and scalars. None if it cannot serve."""
+        """A function that runs this loop with any small shape in place of `shape`, or None if that is not possible."""
         if self._shape != shape or self._axes:
             return self.run if not self._shape else None
         kernel, dtypes = self.kernel, [spec.dtype for spec in self._outputs]
@@ -198,7 +200,7 @@ class Loop:
 
     @np.errstate(all="ignore")
     def _of_empty_rows(self, arrays: Sequence[Array], outputs: list[Array]) -> list[Array]:
-        """A sum of nothing still has a value. The strides of an empty array say nothing, so there is no walk."""
+        """Reduce empty rows, whose sums still have a value. No walk is made, as empty arrays have arbitrary strides."""
         if any(y.size for y in outputs):
             rank = len(self._shape)
             order = sorted(range(rank), key=self._axes.__contains__)
@@ -263,7 +265,7 @@ class Loop:
 
 
 def scratch_of_rows(size: int, row: int) -> int:
-    """At most the bytes that a short `fused` formula borrows, over `size` elements in rows of this length."""
+    """An upper bound on the scratch bytes of a short `fused` formula, over `size` elements in rows of this length."""
     stash = MOST_STASHED * 8 * WIDEST * min(row, LONGEST_STASH)
     return thread_count() * max(64 * min(size, max(BLOCK, row, min(WIDEST * row, 4 * BLOCK))), stash)
 

@@ -32,7 +32,7 @@ def chained(result: Term, derivatives: tuple[int, ...]) -> Term:
 def _spelled_out(term: Term, args: tuple[Term, ...]) -> Term:
     if term.kind not in ("times", "over"):
         return remade(term, args)
-    # Beside a finite factor that is not 0, the plain step gives the same.
+    # If one operand is a finite constant other than 0, then 0 · ∞ cannot arise and the plain step is enough.
     if any(x.number and math.isfinite(x.number) for x in args):
         return make("multiply" if term.kind == "times" else "divide", term.dtype, args)
     step = zero_wins_product if term.kind == "times" else zero_wins_quotient
@@ -66,7 +66,7 @@ _SPREAD_NAN = ("add", "subtract", "multiply", "divide", "negative", "sqrt")
 
 
 def usual_path(results: Sequence[Term], known: Container[Term]) -> tuple[list[Term], list[Term]]:
-    """The results if no element needs a careful form, and masks of which one holds wherever that is not so."""
+    """The results with the usual side of each `rarely`, and masks. Where any mask is true, the results are invalid."""
     new: dict[Term, Term] = {}
     masks = []
     for term in ordered(results, known, lambda x: x.args[::2] if x.kind == "rarely" else x.args):
@@ -90,7 +90,7 @@ class Scheduled(NamedTuple):
 def scheduled(
     results: Iterable[Term], known: Container[Term] = (), args: Callable[[Term], Sequence[Term]] = lambda x: x.args
 ) -> list[Scheduled]:
-    """The steps that give the results from the `known` terms. Each stands in the rarest branch that holds its uses."""
+    """The steps that give the results from the `known` terms. A step that only a `rarely` needs is nested in it."""
     branches: dict[Term, tuple[Term, ...]] = dict.fromkeys(results, ())
     order = ordered(branches, known, args)
     for term in reversed(order):

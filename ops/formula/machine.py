@@ -35,7 +35,7 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host | None:
-    """None for a processor that lacks an instruction for some exact step."""
+    """LLVM's target for this processor, or None if it lacks an instruction that some exact step needs."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()

@@ -14,13 +14,15 @@ from opserve.dtypes import BOOL
 
 Pointers = Sequence[str]
 Visit = Callable[[Lanes, Pointers, str | None], None]
-"""Emits the work on one vector. Given a label, it takes only usual paths, and goes there if a lane needs another."""
+"""Emits the work on one vector. Given a label, it skips the careful side of each `rarely`, and jumps to the label if a
+lane needs one."""
 
 WIDEST = 64
 MOST_STASHED = 4
-"""A value that several passes over a row need is stored by the first, unless computing it again is cheap."""
+"""How many values the passes over a row may store for later passes."""
+# A value of at most this many steps is recomputed in each pass, and not stored.
 _CHEAP = 10
-# Where one vector needed care the next ones often do, so this many skip the attempt without it.
+# If one vector needs the careful side of a `rarely`, the next ones often do too, so this many skip the fast path.
 _CAREFUL_RUN = 4
 
 
@@ -113,7 +115,8 @@ class Nest:
             visit(lanes, at(position()), escape)
             code.do(f"store i64 {code.let(f'add nsw i64 {position()}, {lanes.width}')}, ptr {counter}")
 
-        # Whole vectors go by the usual path. The end of the axis, and those that need care, go by masked ones.
+        # Full vectors take the fast path. The end of the axis, and vectors that need the careful side of a `rarely`,
+        # take a slower path with masks.
         with code.repeating(below(stop, 1)):
             with code.repeating(below(stop, wide)) as end:
                 advance(Lanes(code, wide), end)
@@ -183,7 +186,7 @@ class Nest:
         self._store(dict(enumerate(self._results, self._first_output)), scope)
 
     def _find_row_args(self, term: Term) -> Sequence[Term]:
-        """What a row's term needs of the other terms of that row."""
+        """For a term with one value for each row, the other such terms that it depends on."""
         return self._row_needs(term.args) if term.kind in REDUCTIONS else term.args
 
     def _row_needs(self, terms: Sequence[Term]) -> list[Term]:

@@ -15,7 +15,7 @@ def _square_root(x: Values) -> Values:
     return np.where(x == -np.inf, np.inf, np.sqrt(x) + 0.0)
 
 
-# Exponents that a few steps serve, each within 2 ULP and without early overflow.
+# Exponents whose power takes only a few steps, each within 2 ULP and without early overflow.
 SHORTCUTS: dict[float, Formula] = {
     -2: lambda x: np.square(1 / x),
     -1: lambda x: 1 / x,
@@ -85,7 +85,7 @@ def power(x: Values, y: Values) -> Values:
     if y.dtype.kind == "f":
         general = library(np.power, x, y)
     else:
-        # A large odd exponent would turn even as a float.
+        # Converting a large odd exponent to a float would make it even, so the sign is worked out separately.
         size = library(np.power, abs(x), y.astype(FLOAT64))
         general = np.where(np.signbit(x) & _is_odd(y), -size, size)
     exponent = y if y.dtype.kind == "f" else y.astype(FLOAT32)

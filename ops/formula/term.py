@@ -52,7 +52,7 @@ class Term:
 
     @property
     def value(self) -> Array:
-        """Of a constant."""
+        """The value of a constant term."""
         return np.frombuffer(self.data, self.dtype).reshape(())
 
     @property
@@ -179,7 +179,7 @@ def substituted(result: Term, inputs: Mapping[int, Term] | Sequence[Term]) -> Te
 
 
 def row_terms(order: Iterable[Term], row_inputs: Container[int]) -> set[Term]:
-    """Of terms in order, those with one value for a whole row, given the positions of the inputs that have."""
+    """The terms that have one value for a whole row, given the positions of the inputs that do."""
     found: set[Term] = set()
     for term in order:
         if term.kind == "input":
@@ -195,7 +195,7 @@ def row_terms(order: Iterable[Term], row_inputs: Container[int]) -> set[Term]:
 
 
 def stages_of(order: Iterable[Term]) -> dict[Term, int]:
-    """For terms in order, how many passes over a row it takes to have each."""
+    """For each term, the number of passes over a row that it takes to compute."""
     stages: dict[Term, int] = {}
     for term in order:
         stages[term] = max([stages[x] for x in term.args], default=0) + (term.kind in REDUCTIONS)

@@ -208,7 +208,7 @@ class Lanes(NamedTuple):
         return self.code.let(f"select {self.of(BOOL)} {mask}, {self.of(dtype)} {chosen}, {self.of(dtype)} {otherwise}")
 
     def running(self, name: str, dtype: DType, carried: str, vector: str) -> tuple[str, str]:
-        """The ufunc `name` carried through the lanes in turn from a vector of one lane: all results, and the last."""
+        """Scan the lanes with the ufunc `name`, from a carried value. Returns every lane's result, and the last one."""
         result, kind = "poison", self.of(dtype)
         for lane in range(self.width):
             carried = Lanes(self.code, 1).exact(name, dtype, carried, self.shuffled(kind, vector, [lane]))

@@ -10,12 +10,12 @@ from opserve.dtypes import Array
 
 SUM_LANES = 32
 """A sum along the vector axis keeps this many partial sums on every processor, and then adds them in halves."""
-# A shorter row fills too few lanes.
+# A shorter row would fill too few lanes of a vector, so each lane takes a different row instead.
 _SHORT_ROW = 17
-# Rows under the first length are taken together, up to the second, once there are this many such groups.
+# Rows shorter than _TILED_ROW are joined into tiles of up to _TILE elements, if that gives at least _FEWEST_TILES.
 _TILED_ROW, _TILE, _FEWEST_TILES = 64, 2048, 16
 LONGEST_STASH = 4096
-"""In vectors. Past the cache, it is as quick to compute a value again."""
+"""The longest row, in vectors, for which one pass stores values for the next. Longer ones would not stay in cache."""
 
 
 class Pattern(NamedTuple):
@@ -31,7 +31,7 @@ class Pattern(NamedTuple):
     per_row: tuple[bool, ...]
     """For each array, whether it has one value for a whole row."""
     stashes: bool = False
-    """Whether a row is short enough that its passes keep values for one another."""
+    """Whether a row is short enough for one pass over it to store values for later passes."""
 
 
 class Walk(NamedTuple):

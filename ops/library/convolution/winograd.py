@@ -1,8 +1,10 @@
 """Winograd's 3×3 convolution, which makes a 2×2 block of results with 16 multiplications in place of 36.
 
-Each 4×4 tile of the image and each filter is transformed into 16 points. At each point the channels are summed by a
-matrix product, and the 16 sums are transformed back into the block. No result depends on a cell outside its own
-window. Larger blocks would save more, but there the other cells of a tile cancel only up to rounding.
+Each 4×4 tile of the image and each filter is transformed into 16 numbers, called points. At each point a matrix product
+sums over the channels, and the 16 sums are transformed back into the block.
+
+With 2×2 blocks, no result depends on a cell outside its own window. Larger blocks would save more multiplications, but
+they add in the tile's other cells and subtract them again, so a huge or NaN cell would spoil its neighbours' results.
 """
 
 import math
@@ -30,10 +32,12 @@ _POINTS = 16
 _FILTER_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], FLOAT32)
 _FEWEST_CHANNELS = 16
 _FEWEST_PRODUCTS = 8_000_000
+# The image is processed in pieces, each with about this many elements of transformed tiles and products.
 _PIECE = 1 << 21
 _TILES_FOR_FULL_SPEED = 128
+# The output channels in one panel, which is a block of columns of the packed filters.
 _PANEL = 64
-# Matrices that lie a power of 2 apart would compete for the same lines of the cache.
+# Padding between the points' matrices. If they lay a power of 2 apart, they would evict each other from the cache.
 _GAP = 16
 
 
@@ -46,7 +50,8 @@ def pays(batch: int, w_shape: Shape, axes: Window) -> bool:
     plain = all(a.kernel == 3 and a.stride == a.dilation == 1 and 0 <= a.before <= 2 >= a.after >= 0 for a in axes)
     positions, tiles = (batch * math.prod(sizes) for sizes in (window_counts(axes), _blocks(window_counts(axes))))
     large = min(w_shape[:2]) >= _FEWEST_CHANNELS and positions * math.prod(w_shape) >= _FEWEST_PRODUCTS
-    # Fetching a matrix of weights takes about as long as 10 more rows.
+    # Compare 16 products with a row for each tile against 9 with a row for each position. Reading a product's weights
+    # from memory costs about as much as 10 more rows.
     return len(axes) == 2 and plain and large and _POINTS * (tiles + 10) < 9 * (positions + 10)
 
 
@@ -55,7 +60,7 @@ def _tiles_at_once(w_shape: Shape) -> int:
 
 
 def scratch(batch: int, w_shape: Shape, axes: Window) -> int:
-    """The elements that one piece holds at most."""
+    """An upper bound on the temporary elements that one piece of the image needs."""
     down, across = _blocks(tuple(max(axis.size, axis.windows) + 2 for axis in axes))
     tiles = min(max(_tiles_at_once(w_shape), across) + across, batch * down * across)
     return 2 * _POINTS * (tiles + _GAP) * sum(w_shape[:2])
@@ -65,7 +70,7 @@ def pack(w: Array, transposed: bool) -> Array:
     """The filters as (point, panel, input channel, output channel of the panel)."""
     taps = w[..., ::-1, ::-1].transpose(2, 3, 0, 1) if transposed else w.transpose(2, 3, 1, 0)
     inputs, outputs = taps.shape[2:]
-    # Where BLAS reads small matrices in place, a narrow panel stays in the cache while all tiles pass.
+    # If BLAS multiplies small matrices without copying them, a narrow panel can stay in the cache for all the tiles.
     width = _PANEL if blas.skips_packing() and outputs % _PANEL == 0 else outputs
     panels = taps.reshape(3, 3, inputs, -1, width).swapaxes(2, 3).reshape(9, -1)
     points = np.matmul(
@@ -76,13 +81,13 @@ def pack(w: Array, transposed: bool) -> Array:
 
 @fused
 def _to_points(a: Values, b: Values, c: Values, d: Values) -> Values:
-    """Four cells along one axis."""
+    """The input transform along one axis: four neighbouring cells give four points."""
     return a - c, b + c, c - b, d - b
 
 
 @fused
 def _to_block(*points: Values) -> Values:
-    """All 16 points, row by row."""
+    """The output transform: 16 points, row by row, give the 2×2 block, column by column."""
 
     def along_one_axis(a: Values, b: Values, c: Values, d: Values) -> Values:
         return a + b + c, b - c + d
@@ -100,7 +105,7 @@ def _at_points(points: int, shape: Shape, planar: bool) -> Array:
 
 
 def _transformed(region: Array, planar: bool) -> Array:
-    """The tiles of a padded part of the image, at each point."""
+    """Transform each 4×4 tile of a padded part of the image, first down its columns and then along its rows."""
     images, height, width, channels = region.shape
     rows = _at_points(4, (images, height // 2 - 1, width, channels), planar)
     _to_points(*[region[:, k : height - 2 + k : 2] for k in range(4)], out=list(rows))
@@ -126,7 +131,7 @@ def _multiplied(tiles: Array, filters: Array, planar: bool) -> Array:
 
 
 def convolve(x: Array, filters: Array, axes: Window, threads: int) -> Array:
-    """`filters` is packed. An infinity may give NaN in the windows that hold it."""
+    """Convolve with `filters` from `pack`. The transforms subtract, so a window that holds an infinity may give NaN."""
     (height, width), outputs = window_counts(axes), filters.shape[1] * filters.shape[3]
     down, across = _blocks((height, width))
     image, planar = channels_last(x), stays_planar(x)
@@ -142,7 +147,8 @@ def convolve(x: Array, filters: Array, axes: Window, threads: int) -> Array:
         products = _multiplied(_transformed(region, planar), filters, planar)
         _to_block(*products, out=[out[:, i::2, j::2] for j in range(2) for i in range(2)])
 
-    # Each piece reads all the filters, so with few tiles the threads divide the points instead.
+    # Every piece reads all the filters, so splitting a few tiles among threads would not pay. The threads then share
+    # the 16 products of one piece instead.
     tiles = len(x) * down * across
     count = max(-(-tiles // _tiles_at_once((outputs, x.shape[1]))), threads if tiles > outputs else 1)
     for_each(fill, cuts((len(x), down), -(-len(x) * down // count), keepdims=True), threads)
