@@ -187,9 +187,9 @@ def test_odd_numbers_and_text_like_them_throughout_a_long_body(http):
     assert first_output(reply.content).tobytes() == np.array([float(x.strip('"')) for x in tokens]).tobytes()
 
 
-def test_shared_weights_are_set_aside_once():
+def test_shared_weights_are_set_aside_once_and_packed_ones_for_each_worker():
     def lent(weight_bytes):
         admission = Admission(Settings(memory="16GiB", workers=4), weight_bytes, print)
-        return 4 * (admission.bodies.capacity + admission.work.capacity)
+        return 4 * (admission.bodies.capacity + admission.work.capacity + admission.packed_bytes)
 
     assert lent(0) - lent(GIB) == pytest.approx(GIB, abs=100)

@@ -1,5 +1,6 @@
 """Windows and the mel filter bank. They are computed in float64, and rounded once."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,18 @@ def _options(summary: str, more: str = "") -> dict[str, Any]:
 
 def _hann(size: Array, periodic: bool) -> Array:
     """sin²(πn / period), from the nearer end. Unlike 1 − cos, that does not cancel."""
-    points, period = np.arange(size.item()), size.item() - (not periodic)
-    return np.sin(np.minimum(points, period - points) / period * np.pi) ** 2 if period else np.ones(len(points))
+    count = size.item()
+    if (period := count - (not periodic)) <= 0:
+        return np.ones(count)
+    # Each angle is a coarse one plus a fine one, so only the square root of the points need a sine.
+    half = period // 2 + 1
+    step = math.isqrt(half)
+    coarse, fine = np.arange(0, half, step) / period * np.pi, np.arange(step) / period * np.pi
+    sines = (np.stack([np.sin(coarse), np.cos(coarse)], 1) @ np.stack([np.cos(fine), np.sin(fine)])).ravel()[:half]
+    sines = np.minimum(np.square(sines, out=sines), 1, out=sines)
+    if period % 2 == 0:
+        sines[-1] = 1
+    return np.concatenate([sines, sines[period - half :: -1]])[:count]
 
 
 @op("HannWindow(size: T1) -> output: T2", **_options("The Hann window, ½ − ½ cos(2πn / period)."))
