@@ -94,7 +94,8 @@ class _Served(torch.autograd.Function):
         floats = ctx.form.numbered(ctx.floats)
         moving = [k for k, is_float in floats.items() if is_float]
         terms = map(_answered, Question(ctx.form, ctx.saved_tensors).forward(tangents, moving))
-        totals = dict(zip(moving, (_Sum.apply(*parts) for parts in zip(*terms, strict=True)), strict=False))
+        sums = (_Sum.apply(*parts) if len(parts) > 1 else parts[0] for parts in zip(*terms, strict=True))
+        totals = dict(zip(moving, sums, strict=False))
         return tuple(totals.get(k) for k in floats)
 
     @staticmethod
