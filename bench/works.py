@@ -98,4 +98,5 @@ def save_dense_model(folder: Path) -> None:
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", 64]) for name in "xy")
     nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Tanh", ["h"], ["y"])]
     graph = helper.make_graph(nodes, "dense", [x], [y], [onnx.numpy_helper.from_array(functions.DENSE_WEIGHTS, "w")])
-    onnx.save(helper.make_model(graph), folder / "dense.onnx")
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    onnx.save(model, folder / "dense.onnx")
