@@ -1,4 +1,4 @@
-"""Write the small models that the other examples use: python make_models.py [FOLDER]"""
+"""Write the small models that the docs and the other examples use: python make_models.py [FOLDER]"""
 
 import sys
 from pathlib import Path
@@ -6,6 +6,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import numpy_helper, parser
+
+# One layer of a network, which most pages of the docs call.
+DENSE = """
+<ir_version: 8, opset_import: ["" : 17]>
+dense (float[batch, 3] x) => (float[batch, 2] y) {
+    hidden = MatMul(x, w)
+    y = Tanh(hidden)
+}
+"""
 
 # Scores a grey picture for vertical stripes (class 0) and horizontal ones (class 1), by the energy of its edges.
 STRIPES = """
@@ -88,6 +97,7 @@ def write(path: Path, text: str, **weights: np.ndarray) -> None:
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "models")
 folder.mkdir(parents=True, exist_ok=True)
+write(folder / "dense.onnx", DENSE, w=np.arange(1, 7, dtype=np.float32).reshape(3, 2) / 10)
 sobel = np.outer([1, 2, 1], [-1, 0, 1]).astype(np.float32)
 write(folder / "stripes.onnx", STRIPES, filters=np.stack([sobel, sobel.T])[:, None])
 write(folder / "arm.onnx", ARM, axis=np.array(0, np.int64), lengths=np.array([[1.0, 0.8, 0.5]]))

@@ -110,7 +110,7 @@ def guarded(tmp_path_factory):
     plugin.write_text(PLUGIN)
     models = tmp_path_factory.mktemp("models")
     output_of(sys.executable, "examples/make_models.py", models)
-    for name in ("arm", "decay", "heat"):
+    for name in ("arm", "decay", "dense", "heat"):
         (models / f"{name}.onnx").unlink()
     onnx.save(onnx.parser.parse_model(WIDE_MODEL), models / "wide.onnx")
 
