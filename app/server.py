@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import os
 import resource
@@ -137,6 +138,8 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
         set_compiling("when it pays" if settings.compile else "never")
         set_room(service.gateway.admission.packed_bytes)
         keep_freed_memory(kept_bytes(settings))
+        # A full collection holds the GIL while it visits every cached plan, and planning would start several.
+        gc.set_threshold(*gc.get_threshold()[:2], 500)
         sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.
         service.gateway.metrics.take_row(row)
         worker = _Worker(service, supervisor, handover)
