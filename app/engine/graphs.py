@@ -33,6 +33,17 @@ def written_graph(inputs: list[str], fields: Any, models: Mapping[str, Model]) -
     return _graphs.get(identity) or _remembered(identity, len(written), lambda: _written_graph(inputs, fields, models))
 
 
+def known_graph(message: dict[str, Any]) -> Graph | None:
+    """The graph of ops alone that an unchecked message describes, if `written_graph` has built it."""
+    if type(inputs := message.get("inputs")) is not dict:
+        return None
+    names = [name for name, tensor in inputs.items() if tensor is not None]
+    try:
+        return _graphs.get((marshal.dumps([names, message["nodes"], message.get("outputs")], 2),))
+    except ValueError:
+        return None
+
+
 def _op_graph(op: Op, present: Sequence[bool], attrs: dict[str, Any] | None, count: int | None) -> Graph:
     try:
         return graph_of_op(op, present, _with_tensors(op, attrs, ("attrs",)), count)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from app import envelope
-from app.engine.graphs import check_node_count, models_of, op_graph, written_graph
+from app.engine.graphs import check_node_count, known_graph, models_of, op_graph, written_graph
 from app.envelope import MAX_NAMES, validated
 from ops.core.errors import OpError, Place, quoted, suggestion
 from ops.core.schema import Op, named_ports
@@ -51,7 +51,7 @@ class Job:
     seed: Seed
 
     repeatable: bool = True
-    """False if the reply holds something that no other request will ask for."""
+    """False if no later body will differ from this one only in its tensors' bytes."""
     models: Mapping[str, Model] | None = None
     """Those that are nodes of the graph."""
 
@@ -131,15 +131,18 @@ def _op_inputs(op: Op, names: tuple[str, ...] | None, filled: tuple[bool, ...]) 
 
 
 def graph_job(verb: Verb, message: Any, max_nodes: int, models: Mapping[str, Model]) -> Job:
+    known = None
     if type(message) is dict and type(nodes := message.get("nodes")) is list:
         check_node_count(len(nodes), max_nodes)
+        if known := known_graph(message):  # Its nodes have been checked.
+            message = message | {"nodes": []}
     fields = validated(envelope.GraphCall if verb == "run" else envelope.GraphGradient, message)
     given = _collection(fields, "inputs") or {}
     if type(given) is list:
         raise OpError("invalid_request", 'A graph\'s inputs are named: {"inputs": {"x": …}}.', ("inputs",))
     names = [name for name, tensor in given.items() if tensor is not None]
     used = models_of(fields["nodes"], models, max_nodes)
-    job = _job(verb, written_graph(names, fields, used), fields, given, zip(names, names))  # noqa: B905
+    job = _job(verb, known or written_graph(names, fields, used), fields, given, zip(names, names))  # noqa: B905
     job.models = used
     return job
 
@@ -184,6 +187,8 @@ def _job(verb: Verb, graph: Graph, fields: Any, given: Any, keys: Iterable[tuple
 def _wanted(verb: Verb, fields: Any, has_seeds: bool) -> Wanted:
     if verb != "plan" and _NO_BEARING_ON_WANTED.issuperset(fields):
         return _PLAINLY_WANTED[verb]
+    if verb == "run" and fields.get("outputs") and not (fields.get("stacked") or fields.get("stop_gradients")):
+        return Wanted(tuple(fields["outputs"]))
     outputs, wrt, hessian = fields.get("outputs"), fields.get("wrt"), fields.get("hessian")
     jacobian, gradients_only = bool(fields.get("jacobian")), bool(fields.get("gradients_only"))
     per_sample = bool(fields.get("per_sample"))

@@ -129,7 +129,7 @@ class Task(Generic[Answer]):
                 return seat
             reply_bytes, work = self._admit(job, plan, writer)
             write = self._seated.write if self._seated else writer.prepare(job, plan)
-            if cached and work <= INLINE_WORK and not self._seated:
+            if cached and job.repeatable and work <= INLINE_WORK and not self._seated:
                 self._request.repeats(job, plan, write, reply_bytes, question)
             self._running = True
             results = job.run(plan)
