@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from app.settings import CGROUPS, MIB
 from tests.serving import Server, serving, wait_until
 
@@ -44,7 +46,7 @@ class Capped:
     def resident(self) -> int:
         """Over all the processes, so that shared pages count more than once."""
         pages = 0
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
             for pid in (self.server.process.pid, *self.server.workers):
                 pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
         return pages * resource.getpagesize()
