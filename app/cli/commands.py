@@ -80,7 +80,7 @@ def _opserve(
 def serve(
     host: Annotated[str | None, Option(metavar="ADDRESS", help="Where to listen.  [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, Option(metavar="N", help="The port; 0 takes a free one.  [default: 8000]")] = None,
-    workers: Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one for each CPU]")] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: by CPUs and memory]")] = None,
     models: Annotated[Path | None, Option(metavar="DIR", help="A folder of ONNX models to load.")] = None,
     watch: Annotated[bool | None, Option("--watch", help="Reload the models when their folder changes.")] = None,
     batch: Annotated[bool | None, Option("--batch", help="Run waiting requests for a model together.")] = None,

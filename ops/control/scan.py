@@ -13,7 +13,7 @@ from ops.control.body import Body, formals_behind, lifted
 from ops.core.attributes import Unchecked
 from ops.core.batching import Batching, Stack
 from ops.core.call import WORK_PER_CALL
-from ops.core.gradient import GO, Expression, Forward, I, Node, Term
+from ops.core.gradient import GO, Expression, Forward, I, Lazy, Node
 from ops.core.schema import Op
 from ops.core.spec import Spec
 from ops.graph.program import Optimisations
@@ -96,7 +96,7 @@ class Rounds(Generic[Source]):
         scan = Scan(body, len(states), len(stacks), self.count, self.backwards, bool(guard))
         return scan, [*(given[x] for x in (*states, *stacks, *shared)), *outside, *guard]
 
-    def terms(self, finals: Sequence[int], collected: Sequence[int]) -> list[Term]:
+    def terms(self, finals: Sequence[int], collected: Sequence[int]) -> list[Lazy]:
         """The last value of some states, then the stack of each of `collected`, where the sources are expressions."""
         scan, inputs = self.scan(finals, collected, closed=True)
         node = Node(op_for(scan), *inputs, scan=scan)
@@ -211,11 +211,11 @@ def _gradient(call: Forward) -> list[Expression]:
     return gradients(call.attrs["scan"], arriving, call.wanted)
 
 
-def _swapped(term: Term, rank: int) -> Term:
+def _swapped(term: Lazy, rank: int) -> Lazy:
     return Node("Transpose", term, perm=[1, 0, *range(2, rank)])
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     """One scan of the batched body."""
     scan: Scan = call.attrs["scan"]
     if scan.guarded and call.stacked[-1]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ops.core.gradient import Expression, I, Node, Term, reshaped
+from ops.core.gradient import Expression, I, Lazy, Node, reshaped
 from ops.core.spec import Spec
 from opserve.dtypes import Array
 
@@ -43,19 +43,19 @@ class Stack(Site):
         """Whether every other input is shared."""
         return not any(stacked and k not in positions for k, stacked in enumerate(self.stacked))
 
-    def whole(self, position: int) -> Term:
+    def whole(self, position: int) -> Lazy:
         """An input with the extra axis, repeated along it if it is shared."""
         wire = I(position)
         return wire if self.stacked[position] else Node("Expand", wire, (self.count, *self.inputs[position].shape))
 
-    def aligned(self, position: int, rank: int) -> Term:
+    def aligned(self, position: int, rank: int) -> Lazy:
         """An input that broadcasts against stacks of tensors of this rank as it did against one."""
         shape = self.inputs[position].shape
         if not self.stacked[position] or len(shape) == rank:
             return I(position)
         return reshaped(I(position), (self.count, *[1] * (rank - len(shape)), *shape))
 
-    def again(self, inputs: Mapping[int, Expression] | None = None, /, **attrs: Any) -> list[Term]:
+    def again(self, inputs: Mapping[int, Expression] | None = None, /, **attrs: Any) -> list[Lazy]:
         """The outputs of the same call with some inputs, by position, and some attributes changed."""
         arguments = [(inputs or {}).get(k, I(k)) for k in range(len(self.inputs))]
         node = Node(self.op, *arguments)
@@ -74,7 +74,7 @@ class Lane(NamedTuple):
 
 
 class Batching(NamedTuple):
-    stack: Callable[[Stack], Term | list[Term] | None] | None = None
+    stack: Callable[[Stack], Lazy | list[Lazy] | None] | None = None
     """Every call's outputs, which are then reshaped to [count, …]. Where it gives None, the calls run one by one."""
     lanes: Callable[[Site], Iterable[Lane]] | None = None
     """The proof that samples are independent rests on these."""
@@ -115,7 +115,7 @@ def along(
     def acted(site: Site) -> list[int]:
         return [int(axis) for axis in (acts_on(site) if acts_on else np.ravel(named(site)) if axes else ())]
 
-    def stack(stack: Stack) -> list[Term] | None:
+    def stack(stack: Stack) -> list[Lazy] | None:
         if not stack.only(positions := stack.positions(ports)):
             return None
         inputs: dict[int, Expression] = {k: stack.whole(k) for k in positions}
@@ -151,7 +151,7 @@ def folding(*ports: str, shape: str | None = None) -> Batching:
     def joined(count: int, sizes: Sequence[int]) -> tuple[int, ...]:
         return (count * sizes[0], *sizes[1:])
 
-    def stack(stack: Stack) -> list[Term] | None:
+    def stack(stack: Stack) -> list[Lazy] | None:
         if not stack.only(positions := stack.positions(ports)):
             return None
         inputs = {k: reshaped(stack.whole(k), joined(stack.count, stack.inputs[k].shape)) for k in positions}
@@ -164,7 +164,7 @@ def folding(*ports: str, shape: str | None = None) -> Batching:
     return Batching(stack, lanes)
 
 
-def _elementwise_stack(stack: Stack) -> list[Term]:
+def _elementwise_stack(stack: Stack) -> list[Lazy]:
     rank, given = stack.outputs[0].ndim, [k for k, x in enumerate(stack.inputs) if x is not None]
     return stack.again({k: stack.aligned(k, rank) if stack.op.broadcast else stack.whole(k) for k in given})
 

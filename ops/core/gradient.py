@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from ops.core.schema import Op
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Term", "Expression"], "Node"]:
+def _operator(op: str, reflected: bool = False) -> Callable[["Lazy", "Expression"], "Node"]:
     return lambda term, other: Node(op, other, term) if reflected else Node(op, term, other)
 
 
-class Term:
+class Lazy:
     """A tensor that is yet to be computed. Python's operators on it make nodes."""
 
     __array_ufunc__ = None  # An array on the left then leaves the operation to us.
@@ -37,7 +37,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Wire(Term):
+class Wire(Lazy):
     role: Literal["I", "O", "GO", "KEY"]
     index: int
 
@@ -80,7 +80,7 @@ KEY = Wire("KEY", 0)
 """In a composite: what `ops.core.seeds.generator` draws from. Each call in each request has its own."""
 
 
-class Node(Term):
+class Node(Lazy):
     """A call of an op, given by name or as an object. It stands for its first output, and `node.output(k)` for another.
 
     An input is a wire, another node, an array, or numbers that take the dtype which the op demands. A gradient op
@@ -98,18 +98,18 @@ class Node(Term):
 
 
 @dataclass(frozen=True)
-class NodeOutput(Term):
+class NodeOutput(Lazy):
     node: Node
     index: int
 
 
-def reshaped(term: Term, shape: Shape) -> Term:
+def reshaped(term: Lazy, shape: Shape) -> Lazy:
     if isinstance(term, Symbol) and term.shape == shape:
         return term
     return Node("Reshape", term, shape, allowzero=True)
 
 
-Expression: TypeAlias = Term | Array | float | Sequence[float] | None
+Expression: TypeAlias = Lazy | Array | float | Sequence[float] | None
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Forward:
 
 # One expression for each input, in order; None, or a list that ends early, where nothing flows. The backward pass
 # sums an expression over broadcast axes and casts it to the input's dtype.
-Gradients: TypeAlias = Term | list[Expression]
+Gradients: TypeAlias = Lazy | list[Expression]
 GradientMaker: TypeAlias = Gradients | Callable[[Forward], Gradients]
 
 STEP: Gradients = []

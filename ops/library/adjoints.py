@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Expression, Forward, I, Node, Shape, Spec, Term
+from ops import GO, Array, Expression, Forward, I, Lazy, Node, Shape, Spec
 from ops.core.batching import Batching, Site, Stack
 from ops.core.gradient import reshaped
 from ops.core.registry import find
@@ -30,7 +30,7 @@ def filled(spec: Spec, number: float) -> Array:
 def times_slopes(kept: Callable[[Site], Shape], otherwise: Batching) -> Batching:
     """For a gradient op whose result is dY, in the shape `kept`, times slopes that a stack of dY can share."""
 
-    def stack(call: Stack) -> Term | list[Term] | None:
+    def stack(call: Stack) -> Lazy | list[Lazy] | None:
         if not call.only(positions := call.positions(["dY"])):
             return otherwise.stack(call) if otherwise.stack else None
         (position,) = positions

@@ -2,7 +2,7 @@
 
 import math
 
-from ops import GO, Array, Draw, Expression, Forward, Ints, Node, Sample, Shape, Spec, Term, op, require
+from ops import GO, Array, Draw, Expression, Forward, Ints, Lazy, Node, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
 from ops.core.spec import broadcast_shape, require_broadcasts_to
 from ops.formula.tracing import Formula
@@ -35,7 +35,7 @@ def _as_formula(dy: Spec, *, shape: Ints) -> Formula | None:
     return along_rows(total, dy, broadcast_axes(shape, dy.shape)) if len(shape) == dy.ndim else None
 
 
-def _stack(call: Stack) -> list[Term]:
+def _stack(call: Stack) -> list[Lazy]:
     shape = call.attrs["shape"]
     return call.again(shape=(call.count, *[1] * (call.inputs[0].ndim - len(shape)), *shape))
 

@@ -8,12 +8,12 @@ import numpy as np
 from ops import (
     Array,
     Draw,
+    Lazy,
     Node,
     Sample,
     Shape,
     Spec,
     Symbol,
-    Term,
     composite,
 )
 from ops.core.declare import unlisted_pointwise
@@ -50,24 +50,24 @@ def _binary(name: str, with_quotient: bool = False) -> dict[str, Any]:
     }
 
 
-def _summed_to(gradient: Term, x: Symbol, whole: Symbol) -> Term:
+def _summed_to(gradient: Lazy, x: Symbol, whole: Symbol) -> Lazy:
     return gradient if x.shape == whole.shape else Node("BroadcastGradient", gradient, shape=x.shape)
 
 
 @composite("AddGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary("Add"))
-def add_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
+def add_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Lazy]:
     """dC summed to the shapes of A and of B."""
     return [_summed_to(dc, a, dc), _summed_to(dc, b, dc)]
 
 
 @composite("SubGradient(dC, A, B) -> dA, dB", shape_only=["A", "B"], inplace=[(0, 0), (0, 1)], **_binary("Sub"))
-def sub_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
+def sub_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Lazy]:
     """dC and −dC, summed to the shapes of A and of B."""
     return [_summed_to(dc, a, dc), -_summed_to(dc, b, dc)]
 
 
 @composite("MulGradient(dC, A, B) -> dA, dB", inplace=[(0, 0), (0, 1)], **_binary("Mul"))
-def mul_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Term]:
+def mul_gradient(dc: Symbol, a: Symbol, b: Symbol) -> list[Lazy]:
     """dC · B and dC · A, summed to the shapes of A and of B."""
     return [_summed_to(dc * b, a, dc), _summed_to(dc * a, b, dc)]
 
@@ -80,7 +80,7 @@ _NEGATED_RATIO = unlisted_pointwise(
 @composite(
     "DivGradient(dC, A, B, C) -> dA, dB", shape_only=["A"], inplace=[(0, 0)], **_binary("Div", with_quotient=True)
 )
-def div_gradient(dc: Symbol, a: Symbol, b: Symbol, c: Symbol) -> list[Term]:
+def div_gradient(dc: Symbol, a: Symbol, b: Symbol, c: Symbol) -> list[Lazy]:
     """dC / B and −dC · C / B, summed to the shapes of A and of B.
 
     C: The quotient A / B.
@@ -124,7 +124,7 @@ dX: The gradient of each input.
 
 @composite("MaxGradient(Y, dY, X...) -> dX...", **_extreme("Max", np.maximum))
 @composite("MinGradient(Y, dY, X...) -> dX...", **_extreme("Min", np.minimum))
-def extreme_gradients(y: Symbol, dy: Symbol, *operands: Symbol) -> list[Term]:
+def extreme_gradients(y: Symbol, dy: Symbol, *operands: Symbol) -> list[Lazy]:
     share = Node("TieShareGradient", y, dy, *operands)
     return [_summed_to(Node("ExtremeGradient", y, share, x), x, y) for x in operands]
 
@@ -138,7 +138,7 @@ def extreme_gradients(y: Symbol, dy: Symbol, *operands: Symbol) -> list[Term]:
     samples=lambda draw: Sample(draw.floats(draw.shape()), output_count=draw.choice(None, 1, 3)),
     large=lambda draw: Sample(draw.floats(_LARGE)),
 )
-def mean_gradient(dy: Symbol, *, output_count: int) -> list[Term]:
+def mean_gradient(dy: Symbol, *, output_count: int) -> list[Lazy]:
     """dY divided evenly among the outputs, of which there are 2 unless another number is asked for.
 
     dX: The gradient of each input of Mean.

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from ops import Draw, Expression, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Expression, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.attention.heads import (
@@ -78,7 +78,7 @@ def _large(draw: Draw) -> Sample:
 _EXAMPLE = Sample([[[[1.0, 0.0]]]], [[[[1.0, 0.0], [0.0, 1.0]]]], [[[[10.0], [20.0]]]])
 
 
-def _whole_mask(mask: Symbol, total: int, q: Symbol) -> Term:
+def _whole_mask(mask: Symbol, total: int, q: Symbol) -> Lazy:
     """A mask that ends early hides the remaining keys."""
     is_boolean = mask.dtype == BOOL
     term = mask if is_boolean or mask.dtype == q.dtype else Node("Cast", mask, to=q.dtype)

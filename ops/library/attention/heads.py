@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops import DType, Expression, Node, Shape, Spec, Symbol, Term, require
+from ops import DType, Expression, Lazy, Node, Shape, Spec, Symbol, require
 from ops.core.gradient import reshaped
 
 
@@ -25,12 +25,12 @@ def heads_shape(x: Spec | Symbol, count: int | None, name: str, counted_by: str)
 
 
 class Heads(NamedTuple):
-    term: Term
+    term: Lazy
     shape: Shape
     """(batch, heads, length, size)."""
 
     @classmethod
-    def split(cls, rows: Term, shape: Shape) -> "Heads":
+    def split(cls, rows: Lazy, shape: Shape) -> "Heads":
         batch, count, length, size = shape
         return cls(Node("Transpose", reshaped(rows, (batch, length, count, size)), perm=[0, 2, 1, 3]), shape)
 
@@ -42,7 +42,7 @@ class Heads(NamedTuple):
     def length(self) -> int:
         return self.shape[2]
 
-    def joined(self) -> Term:
+    def joined(self) -> Lazy:
         """As (batch, length, heads · size)."""
         batch, count, length, size = self.shape
         return reshaped(Node("Transpose", self.term, perm=[0, 2, 1, 3]), (batch, length, count * size))
@@ -73,33 +73,33 @@ def require_broadcast(shape: Shape, to: Shape, name: str) -> None:
     require(fits, name, f"needs {name} to broadcast to {list(to)}, but it has the shape {list(shape)}.")
 
 
-def part(x: Expression, start: int, end: int, axis: int = -1) -> Term:
+def part(x: Expression, start: int, end: int, axis: int = -1) -> Lazy:
     return Node("Slice", x, [start], [end], [axis])
 
 
-def positions(count: int) -> Term:
+def positions(count: int) -> Lazy:
     return Node("Range", np.array(0), count, 1)
 
 
-def all_of(conditions: Iterable[Term | None]) -> Term | None:
+def all_of(conditions: Iterable[Lazy | None]) -> Lazy | None:
     given = [condition for condition in conditions if condition is not None]
     return functools.reduce(operator.and_, given) if given else None
 
 
-def within_window(queries: int, keys: int, offset: Expression, left: int, right: int) -> Term | None:
+def within_window(queries: int, keys: int, offset: Expression, left: int, right: int) -> Lazy | None:
     """Which keys each query sees, if the first query stands at `offset`. A side that is negative has no bound."""
     ahead = positions(keys) - (reshaped(positions(queries), (queries, 1)) + offset)
     return all_of([ahead >= -left if left >= 0 else None, ahead <= right if right >= 0 else None])
 
 
-def bias_of(allowed: Term | None, added: Term | None, dtype: DType, otherwise: float = -math.inf) -> Term | None:
+def bias_of(allowed: Lazy | None, added: Lazy | None, dtype: DType, otherwise: float = -math.inf) -> Lazy | None:
     """What to add to the scores."""
     if allowed is None:
         return added
     return Node("Where", allowed, np.zeros((), dtype) if added is None else added, otherwise)
 
 
-def scores_of(q: Heads, k: Heads, scale: float | None) -> Term:
+def scores_of(q: Heads, k: Heads, scale: float | None) -> Lazy:
     """Queries that share their keys go through one product, so no key is repeated."""
     batch, count, length, size = q.shape
     scaled = q.term * (1 / math.sqrt(size or 1) if scale is None else scale)
@@ -110,11 +110,11 @@ def scores_of(q: Heads, k: Heads, scale: float | None) -> Term:
     return reshaped(grouped @ keys, (batch, count, length, k.length))
 
 
-def capped(scores: Term, softcap: float) -> Term:
+def capped(scores: Lazy, softcap: float) -> Lazy:
     return Node("Tanh", scores / softcap) * softcap if softcap else scores
 
 
-def weighted(weights: Term, q: Heads, v: Heads) -> Heads:
+def weighted(weights: Lazy, q: Heads, v: Heads) -> Heads:
     batch, count, length, _ = q.shape
     shape = (batch, count, length, v.shape[3])
     if count == v.shape[1]:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops import Draw, DType, Expression, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, DType, Expression, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.control.body import scratch_trace
 from ops.control.scan import Rounds
 from ops.core.gradient import reshaped
@@ -80,8 +80,8 @@ def _samples(draw: Draw) -> Sample:
 
 
 def _scanned(
-    initial: Expression, stacks: dict[str, tuple[Term, Shape]], sizes: Sizes, dtype: DType, keeps: bool
-) -> list[Term]:
+    initial: Expression, stacks: dict[str, tuple[Lazy, Shape]], sizes: Sizes, dtype: DType, keeps: bool
+) -> list[Lazy]:
     """The last state, each token's result and, if it `keeps` them, each token's state. Vectors are rows."""
     trace = scratch_trace()
     apply, rounds = trace.apply, Rounds[Expression](trace, sizes.length)
@@ -144,7 +144,7 @@ def linear_attention(
     batch, length, heads, readers, key, value = sizes = _sizes(q, v, q_num_heads, kv_num_heads, v_num_heads)
     dtype = q.dtype if past is None else np.promote_types(q.dtype, past.dtype)
 
-    def by_token(x: Term, count: int, *each: int) -> tuple[Term, Shape]:
+    def by_token(x: Lazy, count: int, *each: int) -> tuple[Lazy, Shape]:
         """With the tokens first, and each of its `count` heads repeated for the heads of the state that share it."""
         stack = reshaped(Node("Transpose", Node("Cast", x, to=dtype), perm=[1, 0, 2]), (length, batch, count, 1, *each))
         repeated = Node("Expand", stack, (length, batch, count, heads // count, *each))

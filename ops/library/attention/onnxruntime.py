@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ops import Array, DType, Expression, Ints, Node, Shape, Spec, Symbol, Term, require
+from ops import Array, DType, Expression, Ints, Lazy, Node, Shape, Spec, Symbol, require
 from ops.core.declare import unlisted_composite
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
@@ -38,7 +38,7 @@ def _check_masks(mask: Spec | None, added: Spec | None, scores: Shape) -> None:
         require_broadcast(added.shape, scores, "attention_bias")
 
 
-def _unpadded(mask: Symbol, batch: int, total: int) -> Term:
+def _unpadded(mask: Symbol, batch: int, total: int) -> Lazy:
     """A vector holds each sample's end, and then perhaps its start."""
     if mask.ndim > 1:
         return reshaped(mask, (mask.shape[0], *[1] * (4 - mask.ndim), *mask.shape[1:])) > 0
@@ -48,7 +48,7 @@ def _unpadded(mask: Symbol, batch: int, total: int) -> Term:
 
 def _attended(
     q: Heads, k: Heads, v: Heads, masks: tuple[Symbol | None, Symbol | None], dtype: DType, attrs: dict[str, Any]
-) -> Term:
+) -> Lazy:
     mask, added = masks
     bias = None if mask is None else bias_of(_unpadded(mask, q.shape[0], k.length), None, dtype, attrs["hidden"])
     bias = added if bias is None else bias if added is None else bias + added
@@ -70,7 +70,7 @@ def _sliced_shapes(rows: Spec | Symbol, counts: Ints, widths: Ints | None, name:
     return [heads_shape(x, count, name, "num_heads") for x, count in zip(parts, counts, strict=True)]
 
 
-def _sliced(rows: Term, shapes: list[Shape]) -> list[Heads]:
+def _sliced(rows: Lazy, shapes: list[Shape]) -> list[Heads]:
     split = Node("Split", rows, [shape[1] * shape[3] for shape in shapes], axis=-1, num_outputs=3)
     return [Heads.split(split.output(k), shape) for k, shape in enumerate(shapes)]
 
@@ -214,7 +214,7 @@ def _grouped_shapes(*inputs: Any, num_heads: int, kv_num_heads: int, do_rotary: 
     return [(q[0], q[2], num_heads * v[3]), (*k[:2], length, k[3]), (*k[:2], length, v[3])]
 
 
-def _cached(new: Heads, past: Symbol | None, starts: Term, length: int) -> Heads:
+def _cached(new: Heads, past: Symbol | None, starts: Lazy, length: int) -> Heads:
     """Each sample's first `starts` rows of the past, then its new rows, then zeros."""
     whole, at = new.after(past), positions(length)
     rows = Node("Where", at < starts, at, Node("Min", at - starts, new.length) + (whole.length - new.length))
@@ -265,7 +265,7 @@ def _group_query_attention(
         added = Node("Pad", added, [0, length - added.shape[-1]], None, [-1])
     scores = capped(scores_of(q, k, scale or None), softcap) + bias_of(seen, added, query.dtype)
     if sinks is None and smooth_softmax != 1:
-        weights: Term = Node("Softmax", scores)
+        weights: Lazy = Node("Softmax", scores)
     else:
         sink = np.zeros((), query.dtype) if sinks is None else reshaped(sinks, (num_heads, 1, 1))
         widened = Node("Concat", scores, Node("Expand", sink, (batch, num_heads, count, 1)), axis=-1)

@@ -1,6 +1,6 @@
 """Positions encoded as rotations."""
 
-from ops import Draw, Expression, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Expression, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.attention.heads import heads_shape, part, require_broadcast
@@ -67,7 +67,7 @@ def rotary_embedding(
     tokens = (batch, 1, length) if x.ndim == 4 else (batch, length, 1)
     side, paired, single = (-1, (pairs, 2), (pairs, 1)) if interleaved else (-2, (2, pairs), (1, pairs))
 
-    def factors(cache: Symbol) -> Term:
+    def factors(cache: Symbol) -> Lazy:
         return reshaped(cache if ids is None else Node("Gather", cache, ids), (*tokens, *single))
 
     turning = reshaped(part(heads, 0, 2 * pairs), (*lead, *paired))

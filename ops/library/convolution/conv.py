@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, composite, op, require
-from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Symbol, Term
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Lazy, Node, Symbol
 from ops.core.methods import Method, Setting
 from ops.core.spec import require_shape
 from ops.library.convolution.convolution import Convolution
@@ -213,7 +213,7 @@ def _bias_shape(dy: Spec) -> Shape:
 
 
 @composite("ConvBiasGradient(dY) -> dB", shape=_bias_shape, gradient_of="Conv")
-def conv_bias_gradient(dy: Symbol) -> Term:
+def conv_bias_gradient(dy: Symbol) -> Lazy:
     """The gradient of Conv or ConvTranspose with respect to B: the sum of each channel of dY."""
     return Node("ReduceSum", dy, [0, *range(2, dy.ndim)], keepdims=False)
 

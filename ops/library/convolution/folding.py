@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Ints, Node, Sample, Shape, Spec, Symbol, Term, checkpoint, composite, folding, require
+from ops import GO, Array, Draw, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, checkpoint, composite, folding, require
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.schema import Op
@@ -121,7 +121,7 @@ def col2im(
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Term:
+) -> Lazy:
     """The blocks of a sliding window put back into images, and added up where they overlap.
 
     input: [N, C · cells of a block, blocks].

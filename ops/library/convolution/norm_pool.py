@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import Array, Draw, Ints, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Array, Draw, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.convolution.window import WINDOW_DOC, AutoPad, draw_window, listed, slide, spatial_sizes, window_counts
@@ -17,13 +17,13 @@ def _check_power(p: int) -> None:
     require(p > 0, "p", "needs p to be 1 or more.")
 
 
-def _powers(x: Symbol, p: int) -> Term:
+def _powers(x: Symbol, p: int) -> Lazy:
     """|x|ᵖ, in float64, where the square of any float32 fits."""
     wide = Node("Cast", x, to=FLOAT64)
     return wide * wide if p == 2 else Node("Abs", wide) ** float(p)
 
 
-def _root(sums: Term, p: int) -> Term:
+def _root(sums: Lazy, p: int) -> Lazy:
     return Node("Sqrt", sums) if p == 2 else sums ** (1 / p)
 
 
@@ -63,7 +63,7 @@ def lp_pool(
     p: int = 2,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Term:
+) -> Lazy:
     axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     edges = [0, 0, *[axis.before for axis in axes], 0, 0, *[axis.extent - axis.before - axis.size for axis in axes]]
     powers = Node("Pad", _powers(x, p), edges) if any(edges) else _powers(x, p)
@@ -84,7 +84,7 @@ def _global_shape(x: Spec, *, p: int) -> Shape:
     samples=lambda draw: Sample(draw.floats(draw.shape(3, 4, smallest=1), 0.2, 2), p=draw.integer(1, 3)),
     large=lambda draw: Sample(draw.floats(arguments.LARGE_IMAGES)),
 )
-def global_lp_pool(x: Symbol, *, p: int = 2) -> Term:
+def global_lp_pool(x: Symbol, *, p: int = 2) -> Lazy:
     """The p-norm of each channel.
 
     X: [N, C, *sizes].
@@ -134,7 +134,7 @@ def max_unpool(
     kernel_shape: Ints,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Term:
+) -> Lazy:
     """Zeros, with each value put back where MaxPool found it.
 
     X: The first output of MaxPool.

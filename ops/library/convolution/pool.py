@@ -8,7 +8,7 @@ import numpy as np
 from ops import Array, Draw, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, Stack, folding
 from ops.core.call import WORK_PER_CALL
-from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, O, Symbol, reshaped
 from ops.core.spec import require_shape
 from ops.formula import Values, fused
 from ops.formula.loop import scratch_of_rows
@@ -84,7 +84,7 @@ def _divided(total: Values, count: Values) -> Values:
     return total / count
 
 
-def _max_stack(call: Stack) -> list[Term] | None:
+def _max_stack(call: Stack) -> list[Lazy] | None:
     """Indices count from the start of X, so they cannot share one with the rest of a stack."""
     x = call.inputs[0].shape
     return call.again({0: reshaped(I(0), (call.count * x[0], *x[1:]))}) if len(call.outputs) == 1 else None
@@ -133,7 +133,7 @@ def _max_gradient_shape(x: Spec, y: Spec, dy: Spec, **attrs: Any) -> Shape:
     return x.shape
 
 
-def _places_of_maxima(call: Forward | Site) -> tuple[Term, Term]:
+def _places_of_maxima(call: Forward | Site) -> tuple[Lazy, Lazy]:
     """Where each window's maximum lies in the flattened X, and whether it has one."""
     places = alike(call, "MaxPool", I(0), num_outputs=2).output(1)
     return places, places >= 0
@@ -146,7 +146,7 @@ def _at_maxima(call: Forward) -> Gradients:
     return [None, None, Node("WhereGradient", found, Node("Gather", Node("Reshape", GO(0), [-1]), places))]
 
 
-def _max_gradient_stack(call: Stack) -> Term | None:
+def _max_gradient_stack(call: Stack) -> Lazy | None:
     if not call.only([2]):
         return None
     places, found = _places_of_maxima(call)
@@ -273,7 +273,7 @@ def _global_average_gradient_shape(dy: Spec, *, input_shape: Ints) -> Shape:
     shape=_global_average_gradient_shape,
     gradient_of="GlobalAveragePool",
 )
-def global_average_pool_gradient(dy: Symbol, *, input_shape: Ints) -> Term:
+def global_average_pool_gradient(dy: Symbol, *, input_shape: Ints) -> Lazy:
     """Shares each element of dY evenly among the cells of its channel.
 
     input_shape: The shape of X.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
-from ops.core.gradient import GO, Forward, Gradients, I, Node, Term
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node
 from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axes, require_shape
 from ops.library.adjoints import adjoint
@@ -135,7 +135,7 @@ def _changing(call: Site) -> list[int]:
     return [stretch.axis for stretch in _sampling(*call.inputs, **call.attrs)[1]]
 
 
-def _stack(call: Stack) -> list[Term]:
+def _stack(call: Stack) -> list[Lazy]:
     axes = range(call.inputs[0].ndim) if call.attrs["axes"] is None else call.attrs["axes"]
     shape = {"input_shape": (call.count, *call.outputs[0].shape)} if "input_shape" in call.attrs else {}
     return call.again(axes=past_the_stack(axes), **shape)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from ops import Expression, I, Node, Shape, Term
+from ops import Expression, I, Lazy, Node, Shape
 from ops.core.batching import Batching, Lane, Stack
 from ops.core.gradient import reshaped
 
@@ -16,7 +16,7 @@ _AXES = {"image": ("n", "gc"), "filters": ("gm", "c"), "features": ("n", "gm")}
 def convolution_batching(first: Side, second: Side, result: Side) -> Batching:
     """For an op that makes one side from the two others."""
 
-    def stack(call: Stack) -> Term | None:
+    def stack(call: Stack) -> Lazy | None:
         stacked = {side for side, flag in zip((first, second), call.stacked, strict=False) if flag}
         if not stacked:
             return None
@@ -33,7 +33,7 @@ def convolution_batching(first: Side, second: Side, result: Side) -> Batching:
             axes = [axis.replace(joined, f"s{joined}") for axis in _AXES[side]]
             return "".join(axes), (*[math.prod(sizes[k] for k in axis) for axis in axes], *spatial)
 
-        def moved(term: Term, old: str, new: str, spatial: Shape) -> Term:
+        def moved(term: Lazy, old: str, new: str, spatial: Shape) -> Lazy:
             if old == new:
                 return term
             order = [*map(old.index, new), *range(len(old), len(old) + len(spatial))]

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import Array, Draw, Node, Sample, Shape, Spec, Symbol, Term, along, composite, require
+from ops import Array, Draw, Lazy, Node, Sample, Shape, Spec, Symbol, along, composite, require
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.spec import checked_axis, require_shape
@@ -21,7 +21,7 @@ def _bounded(numbers: Array, *, most: int, name: str) -> Array:
 _BOUNDED = unlisted("RangeCheck(X: int64) -> Y: int64", _bounded, view=True, batch=along())
 
 
-def _steps(count: int) -> Term:
+def _steps(count: int) -> Lazy:
     return Node("Range", np.array(0), count, 1)
 
 
@@ -47,7 +47,7 @@ def _reverse_samples(draw: Draw) -> Sample:
     samples=_reverse_samples,
     large=lambda draw: Sample(draw.floats((128, 32, 256)), draw.integers((32,), 1, 128)),
 )
-def reverse_sequence(x: Symbol, lengths: Symbol, *, batch_axis: int = 1, time_axis: int = 0) -> Term:
+def reverse_sequence(x: Symbol, lengths: Symbol, *, batch_axis: int = 1, time_axis: int = 0) -> Lazy:
     """Each sequence of a batch with its first steps in reverse order, and the rest as they are.
 
     sequence_lens: How many steps of each sequence to reverse.
@@ -100,7 +100,7 @@ def tensor_scatter(
     *,
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
-) -> Term:
+) -> Lazy:
     """A cache of keys or values, with new steps written into each sequence.
 
     past_cache: [batch, …], with the steps along `axis`.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Node, Sample, Shape, Spec, Term, op
+from ops import GO, Array, Draw, Forward, Gradients, I, Ints, Lazy, Node, Sample, Shape, Spec, op
 from ops.core.batching import Batching, Lane, Site, Stack, along
 from ops.core.spec import require_shape
 from ops.library.adjoints import adjoint
@@ -100,7 +100,7 @@ def _read_lanes(lanes: Callable[..., list[Lane]]) -> Callable[[Site], list[Lane]
     return of
 
 
-def _tuple_stack(call: Stack) -> list[Term]:
+def _tuple_stack(call: Stack) -> list[Lazy]:
     shape = {"shape": (call.count, *call.outputs[0].shape)} if "shape" in call.attrs else {}
     return call.again({k: call.whole(k) for k in (0, 1)}, batch_dims=call.attrs["batch_dims"] + 1, **shape)
 

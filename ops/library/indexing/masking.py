@@ -7,7 +7,7 @@ import numpy as np
 
 from ops import Array, Draw, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
-from ops.core.gradient import GO, Forward, Gradients, I, Node, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, reshaped
 from ops.core.spec import checked_axis, require_shape, spec_of
 from ops.library.adjoints import adjoint, alike
 from ops.library.indexing.gathering import gather
@@ -58,7 +58,7 @@ def _compressed_shape(shape: Shape, condition: Array, axis: int | None) -> Shape
     return with_size(shape, axis, int(np.count_nonzero(condition)))
 
 
-def _compress_stack(call: Stack) -> list[Term]:
+def _compress_stack(call: Stack) -> list[Lazy]:
     (x, _), (y,), axis = call.inputs, call.outputs, call.attrs["axis"]
     before, after = ((x.size,), (y.size,)) if axis is None else (x.shape, y.shape)
     shape = {"shape": (call.count, *after)} if "shape" in call.attrs else {}

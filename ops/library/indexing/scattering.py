@@ -9,7 +9,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, along
-from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, O, Term, reshaped
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Lazy, Node, O, reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike, filled
 from ops.library.indexing.combining import combine_into, mean_with, overwritten, products_of_others
@@ -99,7 +99,7 @@ def _second_gradient(name: str, call: Forward) -> Gradients:
     return [total * I(2), None, total * I(0), change and change * _gathered(call, name, I(0) * I(2))]
 
 
-def _change_of_the_others(updates: Term, direction: Term, places: Term, shape: Shape) -> Term:
+def _change_of_the_others(updates: Lazy, direction: Lazy, places: Lazy, shape: Shape) -> Lazy:
     """How the product of the other updates of each one's place changes along a direction. Nothing is divided.
 
     Sorted by place, that product is the one of the earlier updates of a run times the one of the later updates.
@@ -109,13 +109,13 @@ def _change_of_the_others(updates: Term, direction: Term, places: Term, shape: S
     order = places.output(1)
     updates, direction = (Node("Gather", reshaped(x, (count,)), order) for x in (updates, direction))
 
-    def on_one_side(reverse: bool) -> tuple[Term, Term]:
+    def on_one_side(reverse: bool) -> tuple[Lazy, Lazy]:
         """The product and its change."""
         neighbours = Node("Pad", places, [-1, 1] if reverse else [1, -1], -1)
         inner = Node("Equal", places, neighbours)
         links = Node("Where", inner, updates, 0)
 
-        def carried(terms: Term) -> Term:
+        def carried(terms: Lazy) -> Lazy:
             return Node("DiscountedCumSum", terms, 0, links, reverse=reverse)
 
         product = Node("Where", inner, carried(Node("Where", inner, 0, updates)), 1)
@@ -186,7 +186,7 @@ _TENSORS = ("data", "updates", "dY")
 _ELEMENT_BATCH = along(*_TENSORS, "indices", axes="axis")
 
 
-def _tuple_stack(call: Stack) -> Term | None:
+def _tuple_stack(call: Stack) -> Lazy | None:
     """The stack goes last, where it is part of every slice that a tuple names."""
     if call.stacked[1]:
         return None

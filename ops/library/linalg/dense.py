@@ -6,7 +6,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, Tensor, composite, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, broadcast_lane
-from ops.core.gradient import GO, Forward, Gradients, I, Node, Symbol, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, Symbol, reshaped
 from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.formula import fused
@@ -55,7 +55,7 @@ def _gemm_gradient(forward: Forward) -> Gradients:
     return [da, db, GO(0) if beta == 1 else Node("Mul", GO(0), beta) if beta else None]
 
 
-def _gemm_stack(call: Stack) -> Term | list[Term] | None:
+def _gemm_stack(call: Stack) -> Lazy | list[Lazy] | None:
     (a, b, c), attrs = call.inputs, call.attrs
     if call.only([0]):
         return call.again(transA=attrs["transA"] and a.ndim > 1)
@@ -65,7 +65,7 @@ def _gemm_stack(call: Stack) -> Term | list[Term] | None:
         Matrices.of(call, 0, a.shape).transposed(attrs["transA"]) if a.ndim > 1 else Matrices.of(call, 0, (1, a.size))
     )
     right, result = Matrices.of(call, 1, b.shape).transposed(attrs["transB"]), call.outputs[0]
-    y: Term
+    y: Lazy
     if left.stack or right.stack:
         y = reshaped(stacked_product(left, right), (call.count, *result.shape))
     else:
@@ -76,7 +76,7 @@ def _gemm_stack(call: Stack) -> Term | list[Term] | None:
     return Node("Expand", y, (call.count, *result.shape))
 
 
-def _scaled(x: Term, factor: float) -> Term:
+def _scaled(x: Lazy, factor: float) -> Lazy:
     return x if factor == 1 else x * factor
 
 
@@ -180,7 +180,7 @@ def _split(tensor: Tensor | Symbol, axis: int) -> tuple[int, int]:
     return math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis:])
 
 
-def _weights_stack(call: Stack) -> Term:
+def _weights_stack(call: Stack) -> Lazy:
     a, dy = (Matrices.of(call, k, _split(call.inputs[k], -1)) for k in (0, 1))
     left, right = (dy, a) if call.attrs["transB"] else (a, dy)
     return _scaled(stacked_product(left.transposed(), right), call.attrs["alpha"])
@@ -245,7 +245,7 @@ _FC_DOCS = """
 _FC_GRADIENT = Node("FCGradient", I(0), I(1), GO(0), num_outputs=3)
 
 
-def _as_gemm(x: Symbol, w: Symbol, b: Symbol, *, axis: int, axis_w: int) -> Term:
+def _as_gemm(x: Symbol, w: Symbol, b: Symbol, *, axis: int, axis_w: int) -> Lazy:
     y = Node("Gemm", reshaped(x, _split(x, axis)), reshaped(w, _split(w, axis_w)), b, transB=True)
     return reshaped(y, (*x.shape[:axis], b.size))
 
@@ -289,7 +289,7 @@ def _fc_gradient_shapes(x: Spec, w: Spec, dy: Spec, *, axis: int, axis_w: int) -
 )
 def fc_gradient(
     x: Symbol, w: Symbol, dy: Symbol, *, axis: int = 1, axis_w: int = 1, float16_compute: bool = False
-) -> list[Term]:
+) -> list[Lazy]:
     rows = reshaped(dy, _split(dy, -1))
     dw = Node("Gemm", rows, reshaped(x, _split(x, axis)), transA=True)
     dx = Node("Gemm", rows, reshaped(w, _split(w, axis_w)))

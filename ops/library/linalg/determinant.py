@@ -10,7 +10,7 @@ import numpy as np
 from ops import Array, Draw, Sample, Shape, Spec, Tensor, checkpoint, op, require
 from ops.core.batching import Batching, Lane, Site, Stack, along, broadcast_lanes
 from ops.core.call import WORK_PER_CALL
-from ops.core.gradient import GO, Forward, Gradients, I, Node, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import filled, times_slopes
 from ops.library.reduction.products import reduce_prod, reduce_prod_gradient
@@ -172,7 +172,7 @@ def _higher_gradient(call: Forward) -> Gradients:
     return [Node("DetHigherGradient", I(0), *kept, GO(0)) for kept in others]
 
 
-def _higher_stack(call: Stack) -> list[Term] | None:
+def _higher_stack(call: Stack) -> list[Lazy] | None:
     return None if call.stacked[0] else call.again({k: call.whole(k) for k in range(1, len(call.inputs))})
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Batching, Lane, Site, Stack
-from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Lazy, Node
 from ops.core.spec import require_shape
 from ops.library.adjoints import alike, filled
 from ops.library.linalg.contraction import Contraction, diagonal_view, distinct_labels
@@ -66,7 +66,7 @@ def _gradient(call: Forward) -> Gradients:
     return [_slope(call, GO(0), operands, call.inputs, index) for index in range(len(operands))]
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     """The stack's axis is one more letter. A gradient's dY and own operand always have it, as its result does."""
     equation, own = call.attrs["equation"].replace(" ", ""), call.attrs.get("operand")
     letter = next((letter for letter in string.ascii_letters if letter not in equation), None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, op, require
 from ops.core.batching import Batching, Lane, Site, Stack
-from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Lazy, Node
 from ops.core.methods import Method, Setting
 from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
@@ -77,12 +77,12 @@ def _gradient_of_db(call: Forward) -> Gradients:
     return [da, d_dy]
 
 
-def _stack(call: Stack) -> Term:
+def _stack(call: Stack) -> Lazy:
     product = product_of(call.inputs[0].shape, call.inputs[1].shape)
     return stacked_product(Matrices.of(call, 0, product.a), Matrices.of(call, 1, product.b))
 
 
-def _stack_of_da(call: Stack) -> Term:
+def _stack_of_da(call: Stack) -> Lazy:
     product = product_of(call.attrs["shape"], call.inputs[1].shape)
     dy, b = Matrices.of(call, 0, product.y), Matrices.of(call, 1, product.b)
     if math.prod(product.a[:-2]) == math.prod(product.y[:-2]):
@@ -91,7 +91,7 @@ def _stack_of_da(call: Stack) -> Term:
     return Node(call.op, dy.whole(call.count), b.padded(rank), shape=_padded(call.count, product.a, rank))
 
 
-def _stack_of_db(call: Stack) -> Term:
+def _stack_of_db(call: Stack) -> Lazy:
     product = product_of(call.inputs[0].shape, call.attrs["shape"])
     a, dy = Matrices.of(call, 0, product.a), Matrices.of(call, 1, product.y)
     if math.prod(product.b[:-2]) == math.prod(product.y[:-2]):

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ops import I, Node, Shape, Term
+from ops import I, Lazy, Node, Shape
 from ops.core.batching import Lane, Stack, broadcast_lane
 from ops.core.gradient import reshaped
 
@@ -14,7 +14,7 @@ _THIN = 64
 class Matrices(NamedTuple):
     """An operand of rank 2 or more. `stack` is its extra first axis, or empty if it is shared."""
 
-    term: Term
+    term: Lazy
     stack: Shape
     shape: Shape
 
@@ -32,17 +32,17 @@ class Matrices(NamedTuple):
         term = Node("Transpose", self.term, perm=[*batch, columns, rows])
         return Matrices(term, self.stack, (*self.shape[:-2], self.shape[-1], self.shape[-2]))
 
-    def whole(self, count: int) -> Term:
+    def whole(self, count: int) -> Lazy:
         return self.term if self.stack else Node("Expand", self.term, (count, *self.shape))
 
-    def padded(self, rank: int) -> Term:
+    def padded(self, rank: int) -> Lazy:
         """With the stack's axis ahead of `rank` others."""
         if not self.stack or len(self.shape) == rank:
             return self.term
         return reshaped(self.term, self.stack + (1,) * (rank - len(self.shape)) + self.shape)
 
 
-def stacked_product(a: Matrices, b: Matrices) -> Term:
+def stacked_product(a: Matrices, b: Matrices) -> Lazy:
     rank = max(len(a.shape), len(b.shape))
     if not a.stack and math.prod(a.shape[:-2]) == 1 and b.shape[-1] < _THIN:
         swapped = b.transposed().padded(rank) @ a.transposed().term

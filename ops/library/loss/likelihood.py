@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Expression, Forward, Gradients, I, Node, O, Sample, Shape, Spec, Symbol, Term, op
+from ops import GO, Array, Expression, Forward, Gradients, I, Lazy, Node, O, Sample, Shape, Spec, Symbol, op
 from ops.core.batching import Batching, Lane, Site, Stack
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
@@ -47,7 +47,7 @@ def _costs(work_per_score: int, copies: int) -> dict[str, Any]:
     }
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     """Without a reduction, a stack is just more samples."""
     if call.attrs["reduction"] != "none" or not call.only([0, 1]):
         return None
@@ -102,16 +102,16 @@ def _declare_gradient(signature: str, names: tuple[str, str, str], **options: An
     return declare
 
 
-def _weight_gradient(log_probabilities: Term) -> Node:
+def _weight_gradient(log_probabilities: Lazy) -> Node:
     return Node("NegativeLogLikelihoodLossGradientWeight", log_probabilities, I(1), GO(0), I(2))
 
 
-def _shares(call: Forward, dy: Expression, keepdims: bool) -> Term:
+def _shares(call: Forward, dy: Expression, keepdims: bool) -> Lazy:
     """In a gradient op's call, what `dy` makes of each sample's weight: 0 if it is ignored, even if all of them are."""
     return -summed(alike(call, "NegativeLogLikelihoodLossGradient", I(0), I(1), dy, I(3)), (1,), keepdims)
 
 
-def _through_likelihood(call: Forward, log_probabilities: Term) -> list[Expression]:
+def _through_likelihood(call: Forward, log_probabilities: Lazy) -> list[Expression]:
     """The gradients of dY · NegativeLogLikelihoodLoss in a gradient op's labels, dY and weights."""
     losses = alike(call, "NegativeLogLikelihoodLoss", log_probabilities, I(1), reduction="none")
     d_dy = losses * _shares(call, filled(call.inputs[2], 1), keepdims=False)
@@ -157,8 +157,8 @@ def negative_log_likelihood_gradient(labels: Labels, x: Array, dy: Array) -> Arr
 
 def _sums_by_class(
     x: Symbol, target: Symbol, dy: Symbol, weight: Symbol | None, *, ignore_index: int | None, reduction: str
-) -> Term:
-    def loss(log_probabilities: Expression, reduction: str, weights: Symbol | None = weight) -> Term:
+) -> Lazy:
+    def loss(log_probabilities: Expression, reduction: str, weights: Symbol | None = weight) -> Lazy:
         name = "NegativeLogLikelihoodLoss"
         return Node(name, log_probabilities, target, weights, ignore_index=ignore_index, reduction=reduction)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ops import Draw, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from opserve.dtypes import FLOAT64
 
 
@@ -18,10 +18,10 @@ def _matrices(draw: Draw) -> list[object]:
     return [draw.floats((draw.size(), features), -1, 1) for _ in "AB"]
 
 
-def _squared_distances(a: Symbol, b: Symbol) -> Term:
+def _squared_distances(a: Symbol, b: Symbol) -> Lazy:
     """By a matrix product, whose terms cancel. So it is taken in float64, and from the middle of B."""
-    left: Term = Node("Cast", a, to=FLOAT64)
-    right: Term = Node("Cast", b, to=FLOAT64)
+    left: Lazy = Node("Cast", a, to=FLOAT64)
+    right: Lazy = Node("Cast", b, to=FLOAT64)
     middle = Node("ReduceMean", right, [0])
     left, right = left - middle, right - middle
     lengths = Node("ReduceSumSquare", left, [1]) + Node("ReduceSumSquare", right, [1], keepdims=False)
@@ -36,7 +36,7 @@ def _squared_distances(a: Symbol, b: Symbol) -> Term:
     samples=lambda draw: Sample(*_matrices(draw), metric=draw.choice("sqeuclidean", "euclidean")),
     large=lambda draw: Sample(draw.floats((1024, 64)), draw.floats((1024, 64)), metric="euclidean"),
 )
-def cdist(a: Symbol, b: Symbol, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> Term:
+def cdist(a: Symbol, b: Symbol, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> Lazy:
     """The distance from each row of A to each row of B.
 
     metric: Whether it is squared.
@@ -65,7 +65,7 @@ def kernel_matrix(
     gamma: float = 1.0,
     coef0: float = 0.0,
     degree: float = 3.0,
-) -> Term:
+) -> Lazy:
     """A support vector machine's kernel of each row a of A with each row b of B.
 
     kernel: a·b, (gamma a·b + coef0) to the degree, exp(−gamma ‖a − b‖²), or tanh(gamma a·b + coef0).

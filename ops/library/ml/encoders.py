@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import STEP, Array, Draw, Floats, Ints, Node, Sample, Spec, Symbol, Term, along, composite, op, require
+from ops import STEP, Array, Draw, Floats, Ints, Lazy, Node, Sample, Spec, Symbol, along, composite, op, require
 from ops.core.declare import unlisted
 from ops.library.ml.features import LARGE_TABLE
 from opserve.dtypes import ALL, FLOAT32, FLOATS, INT64, NUMBERS, cast, widened
@@ -128,7 +128,7 @@ def _one_hot_shape(x: Spec, *, cats_int64s: Ints) -> tuple[int, ...]:
     samples=lambda draw: Sample(draw.integers(draw.shape(0, 3), 0, 3) + 0.5, cats_int64s=[2, 0, 1]),
     large=lambda draw: Sample(draw.integers((65536,), 0, 15), cats_int64s=[*range(16)]),
 )
-def one_hot_encoder(x: Symbol, *, cats_int64s: Ints, zeros: bool = True) -> Term:
+def one_hot_encoder(x: Symbol, *, cats_int64s: Ints, zeros: bool = True) -> Lazy:
     """For each element a row of zeros, with a 1 at its category. Floats are rounded towards 0, and have gradient 0.
 
     cats_int64s: The categories, one for each place along the new last axis.

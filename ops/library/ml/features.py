@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ops import Array, Draw, DType, Floats, Ints, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Array, Draw, DType, Floats, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from opserve.dtypes import ALL, FLOAT32, FLOAT64, FLOATS, NUMBERS, cast
 
@@ -20,7 +20,7 @@ def table(draw: Draw) -> Array:
     return draw.floats((draw.size(), draw.size(1)))
 
 
-def _as_float(x: Symbol) -> Term:
+def _as_float(x: Symbol) -> Lazy:
     return x if x.dtype in FLOATS else Node("Cast", x, to=FLOAT64)
 
 
@@ -56,7 +56,7 @@ def _scaler_samples(draw: Draw) -> Sample:
     samples=_scaler_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TABLE), offset=[0.5] * 64, scale=[2.0] * 64),
 )
-def scaler(x: Symbol, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Term:
+def scaler(x: Symbol, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Lazy:
     """(X − offset) · scale. Integers give float32.
 
     offset: One number, or one for each feature along the last axis.
@@ -101,7 +101,7 @@ def imputer(
     imputed_value_int64s: Ints = (),
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
-) -> Term:
+) -> Lazy:
     """X with its missing values filled in. Their gradient is 0.
 
     imputed_value_floats: For floats: what to fill in, as one number or one for each feature along the last axis.
@@ -124,7 +124,7 @@ def imputer(
     samples=lambda draw: Sample(table(draw), threshold=draw.number()),
     large=lambda draw: Sample(draw.floats(LARGE_TABLE)),
 )
-def binarizer(x: Symbol, *, threshold: float = 0.0) -> Term:
+def binarizer(x: Symbol, *, threshold: float = 0.0) -> Lazy:
     """1 where X is above a threshold, and 0 elsewhere. Its gradient is 0.
 
     threshold: The greatest value that gives 0.
@@ -147,7 +147,7 @@ def _rows(x: Spec) -> Shape:
     samples=lambda draw: Sample(table(draw) + 3, norm=draw.choice("MAX", "L1", "L2")),
     large=lambda draw: Sample(draw.floats(LARGE_TABLE), norm="L2"),
 )
-def normalizer(x: Symbol, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Term:
+def normalizer(x: Symbol, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Lazy:
     """Each row of the last axis divided by its norm, or unchanged if that is 0. Integers give float32.
 
     norm: The greatest element with its sign, the sum of magnitudes, or the Euclidean length.
@@ -176,7 +176,7 @@ def _extractor_samples(draw: Draw) -> Sample:
     samples=_extractor_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TABLE), draw.integers((32,), 0, 63)),
 )
-def array_feature_extractor(x: Symbol, indices: Symbol) -> Term:
+def array_feature_extractor(x: Symbol, indices: Symbol) -> Lazy:
     """Some features, picked along the last axis. A vector counts as one row.
 
     Y: The positions to pick, in any shape.
@@ -184,7 +184,7 @@ def array_feature_extractor(x: Symbol, indices: Symbol) -> Term:
     return Node("Gather", _as_rows(x), reshaped(indices, (indices.size,)), axis=-1)
 
 
-def _as_rows(x: Symbol) -> Term:
+def _as_rows(x: Symbol) -> Lazy:
     return x if x.ndim > 1 else reshaped(x, (1, x.size))
 
 
@@ -216,7 +216,7 @@ def _vectorizer_samples(draw: Draw) -> Sample:
     samples=_vectorizer_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TABLE), draw.floats(LARGE_TABLE), inputdimensions=[64, 64]),
 )
-def feature_vectorizer(*parts: Symbol, inputdimensions: Ints) -> Term:
+def feature_vectorizer(*parts: Symbol, inputdimensions: Ints) -> Lazy:
     """The inputs' rows side by side. Integers give float32.
 
     inputdimensions: The width of each input, to which its rows are cut or padded with zeros.

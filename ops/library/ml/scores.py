@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import GO, Array, Draw, Node, O, Sample, Shape, Spec, Symbol, Term, checkpoint, composite, folding, require
+from ops import GO, Array, Draw, Lazy, Node, O, Sample, Shape, Spec, Symbol, checkpoint, composite, folding, require
 from ops.core.declare import unlisted, unlisted_pointwise
 from ops.core.gradient import reshaped
 from ops.library.ml.features import LARGE_TABLE
@@ -42,7 +42,7 @@ def _score_samples(draw: Draw) -> Sample:
     samples=_score_samples,
     large=lambda draw: Sample(draw.floats(LARGE_TABLE), mode="SOFTMAX"),
 )
-def score_transform(x: Symbol, *, mode: Transform) -> Term:
+def score_transform(x: Symbol, *, mode: Transform) -> Lazy:
     """The `post_transform` of ONNX's classifiers and regressors, along the last axis.
 
     mode: SOFTMAX_ZERO is a softmax in which scores within 1e-7 of 0 take no part and give 0. PROBIT is the quantile
@@ -80,10 +80,10 @@ def _settled(q: Array) -> Array:
     return np.where(np.isnan(q.sum((1, 2)))[:, None], np.nan, p)
 
 
-def _settled_in_ops(q: Symbol) -> Term:
+def _settled_in_ops(q: Symbol) -> Lazy:
     rows, count, _ = q.shape
-    p: Term = Node("Expand", np.array(1 / count), (rows, count))
-    slopes: Term = Node("ReduceMean", q, [2], keepdims=False)
+    p: Lazy = Node("Expand", np.array(1 / count), (rows, count))
+    slopes: Lazy = Node("ReduceMean", q, [2], keepdims=False)
     classes = Node("Range", 0.0, float(count), 1.0)
     for _ in range(_rounds(count)):
         spread = Node("Abs", slopes - Node("ReduceSum", slopes * p, [1]))
@@ -126,7 +126,7 @@ def _coupling_samples(draw: Draw) -> Sample:
     samples=_coupling_samples,
     large=lambda draw: Sample(draw.floats((4096, 4, 4), 0.1, 0.9)),
 )
-def pairwise_coupling(wins: Symbol) -> Term:
+def pairwise_coupling(wins: Symbol) -> Lazy:
     """The probabilities of classes from those within each pair of them, as a support vector classifier finds them.
 
     X: [N, K, K]. Above the diagonal, X[n, i, j] is the probability of class i if it is i or j. The rest is not read.

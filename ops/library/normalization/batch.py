@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import Draw, Expression, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Expression, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.adjoints import filled
@@ -45,15 +45,15 @@ def _lined_up(x: Symbol) -> Shape:
     return kept_shape(x.shape, _batch_axes(x))
 
 
-def _wide(vector: Term) -> Term:
+def _wide(vector: Lazy) -> Lazy:
     return Node("Cast", vector, to=FLOAT64)
 
 
-def _inverse_deviation(variance: Term, epsilon: float) -> Term:
+def _inverse_deviation(variance: Lazy, epsilon: float) -> Lazy:
     return 1 / Node("Sqrt", _wide(variance) + epsilon)
 
 
-def _times_factor(x: Term, like: Symbol, scale: Symbol, variance: Symbol, epsilon: float) -> Term:
+def _times_factor(x: Lazy, like: Symbol, scale: Symbol, variance: Symbol, epsilon: float) -> Lazy:
     factor = _wide(scale) * _inverse_deviation(variance, epsilon)
     return x * reshaped(
         Node("Cast", factor, to=np.result_type(like.dtype, scale.dtype, variance.dtype)), _lined_up(like)
@@ -98,7 +98,7 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: bool = False,
-) -> list[Term]:
+) -> list[Lazy]:
     """(X − mean) / √(variance + epsilon) · scale + B, with a mean and a variance for each channel.
 
     X: A tensor of shape [N, C, ...]. A vector has one channel.
@@ -174,7 +174,7 @@ def batch_normalization_gradient(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-) -> Term:
+) -> Lazy:
     wide, factor, arriving = widest(x, scale, dy)
     of_statistics = [d and reshaped(_wide(d), _lined_up(x)) * (1 - momentum) for d in (d_mean, d_variance)]
     rows = Standardizing(wide, _batch_axes(x), epsilon)
@@ -190,7 +190,7 @@ def batch_normalization_gradient(
 )
 def batch_normalization_gradient_inference(
     dy: Symbol, scale: Symbol, variance: Symbol, *, epsilon: float = 1e-5
-) -> Term:
+) -> Lazy:
     return _times_factor(widest(dy, scale, variance)[0], dy, scale, variance, epsilon)
 
 
@@ -219,7 +219,7 @@ def batch_normalization_gradient_parameters(
 ) -> list[Expression]:
     wide, _, centre, arriving = widest(x, scale, mean, dy)
 
-    def summed(terms: Term) -> Term:
+    def summed(terms: Lazy) -> Lazy:
         return reshaped(Node("BroadcastGradient", terms, shape=_lined_up(x)), scale.shape)
 
     d_bias = summed(arriving)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ops import Draw, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.normalization.layer import StashType
@@ -55,7 +55,7 @@ _CALLS: dict[str, Any] = {
 )
 def group_normalization(
     x: Symbol, scale: Symbol, bias: Symbol, *, num_groups: int, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> Term:
+) -> Lazy:
     """(X − mean) / √(variance + epsilon) · scale + bias, with statistics for each sample and group of channels.
 
     X: A tensor of shape [N, C, ...].
@@ -80,7 +80,7 @@ def group_normalization(
     large=_large,
     flops=8,
 )
-def instance_normalization(x: Symbol, scale: Symbol, bias: Symbol, *, epsilon: float = 1e-5) -> Term:
+def instance_normalization(x: Symbol, scale: Symbol, bias: Symbol, *, epsilon: float = 1e-5) -> Lazy:
     """(x − mean) / √(variance + epsilon) · scale + B, with statistics for each sample and channel.
 
     input: A tensor of shape [N, C, ...].
@@ -105,7 +105,7 @@ def _gradient_shapes(x: Spec, scale: Spec, dy: Spec, *, num_groups: int) -> list
 )
 def group_normalization_gradient(
     x: Symbol, scale: Symbol, dy: Symbol, *, num_groups: int, epsilon: float = 1e-5
-) -> list[Term]:
+) -> list[Lazy]:
     """The gradients of GroupNormalization, which all come from the same sums.
 
     scale: The factor of each channel.

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ops import Draw, Sample, Shape, Spec, Symbol, Term, composite
+from ops import Draw, Lazy, Sample, Shape, Spec, Symbol, composite
 from ops.core.spec import checked_axis, require_broadcasts_to, require_shape
 from ops.library.normalization.standardizing import Standardizing, calls_of_gradient, widest, with_dy
 from ops.runtime.layout import kept_shape
@@ -66,7 +66,7 @@ def _with_statistics(draw: Draw, forward: Sample) -> Sample:
 )
 def layer_normalization(
     x: Symbol, scale: Symbol, bias: Symbol | None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> list[Term]:
+) -> list[Lazy]:
     """(X − mean) / √(variance + epsilon) · Scale + B, with the statistics taken over the trailing axes.
 
     The variance stays accurate however large the mean is.
@@ -124,7 +124,7 @@ def layer_normalization_gradient(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-) -> Term:
+) -> Lazy:
     return Standardizing(x, _trailing(x, axis), epsilon).input_gradient(scale, dy, mean=d_mean, inverse=d_inverse)
 
 
@@ -138,7 +138,7 @@ def layer_normalization_gradient(
 )
 def layer_normalization_gradient_scale(
     x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5
-) -> Term:
+) -> Lazy:
     return Standardizing(x, _trailing(x, axis), epsilon).scale_gradient(dy, scale.shape)
 
 
@@ -159,7 +159,7 @@ def _rms_shape(x: Spec, scale: Spec, *, axis: int) -> Shape:
 )
 def rms_normalization(
     x: Symbol, scale: Symbol, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
-) -> Term:
+) -> Lazy:
     """X / √(mean of X² + epsilon) · scale, with the mean taken over the trailing axes.
 
     scale: A factor that broadcasts to X. The result has its dtype.
@@ -180,7 +180,7 @@ def rms_normalization(
     **calls_of_gradient(_RMS_CALLS, with_dy),
     flops=8,
 )
-def rms_normalization_gradient(x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5) -> Term:
+def rms_normalization_gradient(x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5) -> Lazy:
     wide, factor, arriving = widest(x, scale, dy)
     return Standardizing(wide, _trailing(x, axis), epsilon, centred=False).input_gradient(factor, arriving)
 
@@ -196,6 +196,6 @@ def rms_normalization_gradient(x: Symbol, scale: Symbol, dy: Symbol, *, axis: in
 )
 def rms_normalization_gradient_scale(
     x: Symbol, scale: Symbol, dy: Symbol, *, axis: int = -1, epsilon: float = 1e-5
-) -> Term:
+) -> Lazy:
     wide, arriving = widest(x, dy)
     return Standardizing(wide, _trailing(x, axis), epsilon, centred=False).scale_gradient(arriving, scale.shape)

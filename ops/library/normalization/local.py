@@ -8,7 +8,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, checkpoint, op, require
 from ops.core.batching import folding
-from ops.core.gradient import GO, I, Node, Symbol, Term, reshaped
+from ops.core.gradient import GO, I, Lazy, Node, Symbol, reshaped
 from ops.core.spec import require_shape
 from ops.library.reduction.widening import within_range
 from ops.library.zero_wins import Multiply, with_chain_products
@@ -97,8 +97,8 @@ def lrn(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
     return within_range(compute, x, under="ignore")
 
 
-def _in_other_ops(x: Symbol, dy: Symbol, *, size: int, alpha: float, beta: float, bias: float) -> Term:
-    def window_sums(terms: Term, *reach: int) -> Term:
+def _in_other_ops(x: Symbol, dy: Symbol, *, size: int, alpha: float, beta: float, bias: float) -> Lazy:
+    def window_sums(terms: Lazy, *reach: int) -> Lazy:
         before, after = (min(channels, x.shape[1] - 1) for channels in reach)
         planes, width = reshaped(terms, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))), before + after + 1
         means = Node("AveragePool", planes, kernel_shape=[width, 1], pads=[before, 0, after, 0], count_include_pad=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops import Draw, Expression, Ints, Node, Sample, Shape, Spec, Symbol, Term, Values
+from ops import Draw, Expression, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, Values
 from ops.core.declare import unlisted_rowwise
 from ops.core.schema import Op
 from ops.formula import formula, rarely, row_length, times
@@ -141,28 +141,28 @@ _INVERSE_DEVIATION = _statistic("InverseDeviation", _inverse_deviation)
 class Standardizing:
     """The expressions of a composite that standardizes `x` along `axes`. The statistics keep those, and are float64."""
 
-    def __init__(self, x: Term, axes: Axes, epsilon: float, centred: bool = True) -> None:
+    def __init__(self, x: Lazy, axes: Axes, epsilon: float, centred: bool = True) -> None:
         self._x = x
         self._attrs: dict[str, Any] = {"axes": axes, "epsilon": epsilon, "centred": centred}
         self.mean, self.variance, self.inverse_deviation = map(self._on_rows, (_MEAN, _VARIANCE, _INVERSE_DEVIATION))
 
-    def _on_rows(self, op: Op, *others: Expression) -> Term:
+    def _on_rows(self, op: Op, *others: Expression) -> Lazy:
         return Node(op, self._x, *others, **self._attrs)
 
-    def normalized(self, scale: Term, bias: Term | None = None) -> Term:
+    def normalized(self, scale: Lazy, bias: Lazy | None = None) -> Lazy:
         return self._on_rows(_NORMALIZED, scale, bias)
 
     def input_gradient(
-        self, scale: Term, dy: Term, mean: Expression = None, variance: Expression = None, inverse: Expression = None
-    ) -> Term:
+        self, scale: Lazy, dy: Lazy, mean: Expression = None, variance: Expression = None, inverse: Expression = None
+    ) -> Lazy:
         """The last three are the gradients that arrive at the statistics."""
         return self._on_rows(_INPUT_GRADIENT, scale, dy, mean, variance, inverse)
 
-    def scale_gradient(self, dy: Term, shape: Shape) -> Term:
+    def scale_gradient(self, dy: Lazy, shape: Shape) -> Lazy:
         return Node("BroadcastGradient", self._on_rows(_SCALE_TERMS, dy), shape=shape)
 
 
-def widest(*symbols: Symbol) -> list[Term]:
+def widest(*symbols: Symbol) -> list[Lazy]:
     """The tensors in one dtype that holds them all."""
     dtype = np.result_type(*[x.dtype for x in symbols])
     return [x if x.dtype == dtype else Node("Cast", x, to=dtype) for x in symbols]

@@ -10,13 +10,13 @@ from ops import (
     Draw,
     DType,
     Expression,
+    Lazy,
     Node,
     Sample,
     Shape,
     Spec,
     Symbol,
     Tensor,
-    Term,
     Values,
     composite,
     require,
@@ -56,7 +56,7 @@ _ROUND = unlisted_pointwise("RoundToCodes(ratio, zero) -> Y", _codes, broadcast=
 _ROUND_TO_FLOAT = unlisted_pointwise("RoundToNarrowFloat(X) -> Y", _to_narrow_float, gradient=GO(0))
 
 
-def quantized(ratio: Term, zero: Expression, to: Format, clips: bool = True) -> Term:
+def quantized(ratio: Lazy, zero: Expression, to: Format, clips: bool = True) -> Lazy:
     """The nearest integers to `ratio`, moved by `zero` into the format's range, with their twin."""
     low, high = to.limits
     twin = Node(_ROUND, ratio, zero, low=low, high=high, clips=clips)
@@ -79,7 +79,7 @@ def _check_granularity(x: Tensor, scale: Tensor, zero: Tensor | None, prefix: st
     require(list(scale.shape) == expected, name, message)
 
 
-def _spread(parameter: Symbol, dtype: DType, x: Symbol, axis: int, block_size: int) -> Term:
+def _spread(parameter: Symbol, dtype: DType, x: Symbol, axis: int, block_size: int) -> Lazy:
     """A scale or a zero point as floats that broadcast against `x`."""
     floats = parameter if parameter.dtype == dtype else Node("Cast", parameter, to=dtype)
     if parameter.size == 1:
@@ -116,7 +116,7 @@ def _quantized_shape(x: Spec, scale: Spec, zero: Spec | None, **attrs: Any) -> S
 
 def _ratio_and_offset(
     x: Symbol, scale: Symbol, zero: Symbol | None, axis: int, block_size: int, precision: int
-) -> tuple[Term, Expression]:
+) -> tuple[Lazy, Expression]:
     dtype = FLOAT64 if FLOAT64 in (x.dtype, scale.dtype) else FLOAT32
     ratio = (x if x.dtype == dtype else Node("Cast", x, to=dtype)) / _spread(scale, dtype, x, axis, block_size)
     if precision:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ops import Array, Draw, Expression, Ints, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Array, Draw, Expression, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.declare import unlisted_composite
 from ops.core.gradient import reshaped
 from ops.core.registry import find
@@ -49,13 +49,13 @@ def _aligned(parameter: Shape, operand: Shape, side: Side, at: str) -> Shape:
     return shape
 
 
-def _floats(parameter: Symbol, operand: Symbol, side: Side) -> Term:
+def _floats(parameter: Symbol, operand: Symbol, side: Side) -> Lazy:
     floats = parameter if parameter.dtype == FLOAT32 else Node("Cast", parameter, to=FLOAT32)
     shape = _aligned(parameter.shape, operand.shape, side, "")
     return floats if shape == parameter.shape else reshaped(floats, shape)
 
 
-def _centred(codes: Symbol, zero: Symbol | None, *, side: Side) -> Term:
+def _centred(codes: Symbol, zero: Symbol | None, *, side: Side) -> Lazy:
     floats = codes if codes.dtype == FLOAT32 else Node("Cast", codes, to=FLOAT32)
     return floats if zero is None else floats - _floats(zero, codes, side)
 
@@ -89,13 +89,13 @@ def taking_centred(name: str, position: int) -> Op:
     return dataclasses.replace(op, inputs=tuple(inputs))
 
 
-def _with_twin(product: str, *factors: Term, **attrs: Any) -> Term:
+def _with_twin(product: str, *factors: Lazy, **attrs: Any) -> Lazy:
     """The sum wraps, as an accumulator of int32 does."""
     exact = Node(product, *[Node("Cast", x, to=FLOAT64) for x in factors], **attrs)
     return Node(PAIR, Node("Cast", Node("Cast", exact, to=INT64), to=INT32), Node(product, *factors, **attrs))
 
 
-def _requantized(total: Term, scales: Term, y_scale: Symbol, y_zero: Symbol) -> Term:
+def _requantized(total: Lazy, scales: Lazy, y_scale: Symbol, y_zero: Symbol) -> Lazy:
     ratio = total * (scales / _floats(y_scale, y_scale, "whole"))
     return quantized(ratio, _floats(y_zero, y_zero, "whole"), format_of(y_zero.dtype))
 
@@ -276,7 +276,7 @@ def qlinear_conv(
 ) -> Expression:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = inputs
 
-    def per_channel(parameter: Symbol) -> Term:
+    def per_channel(parameter: Symbol) -> Lazy:
         return reshaped(Node("Cast", parameter, to=FLOAT32), (parameter.size, *[1] * (x.ndim - 2)))
 
     factors = _centred(x, x_zero, side="whole"), _centred(w, w_zero, side="filters")

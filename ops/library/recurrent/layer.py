@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ops import Array, Draw, Expression, Node, Sample, Shape, Spec, Symbol, Term, Values, require
+from ops import Array, Draw, Expression, Lazy, Node, Sample, Shape, Spec, Symbol, Values, require
 from ops.core.batching import Batching, Lane
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
@@ -18,7 +18,7 @@ from ops.library.recurrent.recurrence import between, recurrence
 from opserve.dtypes import BOOL
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Given = tuple[Term, int]
+Given = tuple[Lazy, int]
 """A tensor of rank 3 that the rounds are given, and how many blocks its last axis holds."""
 
 # Writing the products of all the steps costs next to nothing while they fit the cache.
@@ -62,13 +62,13 @@ _RUNNING = unlisted(
 class Pass:
     """One direction of a layer."""
 
-    x: Term
+    x: Lazy
     """Of shape [steps, batch, features]."""
-    w: Term
-    r: Term
-    biases: tuple[Term, Term] | None
+    w: Lazy
+    r: Lazy
+    biases: tuple[Lazy, Lazy] | None
     first: Sequence[Expression]
-    running: Term | None
+    running: Lazy | None
     activations: Sequence[Activation]
     index: int
     backwards: bool
@@ -77,7 +77,7 @@ class Pass:
 
     def run(
         self, formula: Callable[..., Sequence[Values]], gates: int, given: Sequence[Given], repeat: int = 1
-    ) -> list[Term]:
+    ) -> list[Lazy]:
         """The history of each state. The formula takes the blocks of the product, the states and what is `given`."""
         dtype, count = self.spec.dtype, len(self.first)
         operands = [Operand(dtype, blocks) for blocks in (gates, *[1] * count, *(blocks for _, blocks in given))]
@@ -95,12 +95,12 @@ class Pass:
         cell = cell_of(standing_still if self.running else formula, operands, keeps_product)
         return recurrence(cell, inputs, repeat * steps, self.backwards)[:count]
 
-    def projected(self, bias: Term | None) -> Term:
+    def projected(self, bias: Lazy | None) -> Lazy:
         """The inputs' part in the gates of all the steps, as one product."""
         return Node("Gemm", self.x, self.w, bias, transB=True)
 
     @property
-    def bias(self) -> Term | None:
+    def bias(self) -> Lazy | None:
         return self.biases and self.biases[0] + self.biases[1]
 
 
@@ -142,7 +142,7 @@ class Layer:
         return activations_of(names, attrs["activation_alpha"], attrs["activation_beta"])
 
     def outputs(
-        self, inputs: Sequence[Symbol | None], attrs: Mapping[str, Any], histories: Callable[[Pass], Sequence[Term]]
+        self, inputs: Sequence[Symbol | None], attrs: Mapping[str, Any], histories: Callable[[Pass], Sequence[Lazy]]
     ) -> list[Expression]:
         """`inputs` are the op's, up to the first states."""
         x, w, r, b, lengths, *initial = inputs
@@ -169,7 +169,7 @@ class Layer:
             )
             made = histories(one)
             y = between(made[0], 1 - backwards, 1 - backwards + steps)
-            last: list[Term] = [Node("Gather", history, 0 if backwards else steps) for history in made]
+            last: list[Lazy] = [Node("Gather", history, 0 if backwards else steps) for history in made]
             if lengths and running:
                 y = Node("Where", running, y, 0)
                 last = [Node("Where", reshaped(lengths > 0, (batch, 1)), state, 0) for state in last]
@@ -201,7 +201,7 @@ class Layer:
         return Sample(draw.floats((100, 32, 64)), *(draw.floats(shape, -0.1, 0.1) for shape in shapes), **attrs)
 
 
-def part(whole: Symbol, index: int, axis: int = 0) -> Term:
+def part(whole: Symbol, index: int, axis: int = 0) -> Lazy:
     """One direction's part of an input, as a view."""
     kept = whole.shape[:axis] + whole.shape[axis + 1 :]
     return reshaped(whole if whole.shape[axis] == 1 else Node("Slice", whole, [index], [index + 1], [axis]), kept)

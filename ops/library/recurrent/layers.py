@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import Expression, Floats, Node, Sample, Spec, Strings, Symbol, Term, Values, composite
+from ops import Expression, Floats, Lazy, Node, Sample, Spec, Strings, Symbol, Values, composite
 from ops.core.gradient import reshaped
 from ops.library.adjoints import filled
 from ops.library.recurrent.gates import clipping
@@ -44,14 +44,14 @@ def rnn(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> list[Expression]:
-    def histories(one: Pass) -> list[Term]:
+    def histories(one: Pass) -> list[Lazy]:
         (f,) = clipping(one.activations, clip)
         return one.run(lambda r, _, x: [f(x[0] + r[0])], 1, [(one.projected(one.bias), 1)])
 
     return _RNN.outputs(inputs, locals(), histories)
 
 
-def _reset_after_the_product(one: Pass) -> list[Term]:
+def _reset_after_the_product(one: Pass) -> list[Lazy]:
     f, g = one.activations
     hidden = one.spec.shape[2]
 
@@ -65,7 +65,7 @@ def _reset_after_the_product(one: Pass) -> list[Term]:
     return one.run(cell, 3, [(one.projected(one.biases[0]), 3), (reshaped(one.biases[1], (1, 1, 3 * hidden)), 3)])
 
 
-def _reset_before_the_product(one: Pass) -> list[Term]:
+def _reset_before_the_product(one: Pass) -> list[Lazy]:
     """A step has two products, so it takes two rounds. The first feeds the reset state to the second."""
     f, g = one.activations
     dtype, (steps, batch, hidden) = one.spec
@@ -75,7 +75,7 @@ def _reset_before_the_product(one: Pass) -> list[Term]:
         reset = f(x[1] + r[1]) * h[0]
         return [np.where(is_first, reset, state), np.where(is_first, h[0], state), f(x[0] + r[0])]
 
-    def twice(x: Expression, width: int) -> Term:
+    def twice(x: Expression, width: int) -> Lazy:
         repeated = Node("Expand", Node("Unsqueeze", x, [1]), (steps, 2, batch, width))
         return reshaped(repeated, (2 * steps, batch, width))
 
@@ -113,7 +113,7 @@ def gru(
     layout: Literal[0, 1] = 0,
     linear_before_reset: bool = False,
 ) -> list[Expression]:
-    def histories(one: Pass) -> list[Term]:
+    def histories(one: Pass) -> list[Lazy]:
         one = dataclasses.replace(one, activations=clipping(one.activations, clip))
         return _reset_after_the_product(one) if linear_before_reset else _reset_before_the_product(one)
 
@@ -149,7 +149,7 @@ def lstm(
     input_forget: bool = False,
     layout: Literal[0, 1] = 0,
 ) -> list[Expression]:
-    def histories(one: Pass) -> list[Term]:
+    def histories(one: Pass) -> list[Lazy]:
         (f, g), h = clipping(one.activations[:2], clip), one.activations[2]
 
         def cell(r: Blocks, _: Blocks, c: Blocks, x: Blocks, peepholes: Blocks = ()) -> list[Values]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import GO, Array, Batching, DType, Expression, Forward, I, Lane, Node, O, Shape, Spec, Tensor, Term
+from ops import GO, Array, Batching, DType, Expression, Forward, I, Lane, Lazy, Node, O, Shape, Spec, Tensor
 from ops.core.attributes import Unchecked
 from ops.core.batching import Site, Stack
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
@@ -36,13 +36,13 @@ _PANEL_BYTES, _PANEL_ELEMENTS = 256, 16_384
 Multiply = Callable[[Array, Array, Array], object]
 
 
-def recurrence(cell: Cell, inputs: Sequence[Expression], rounds: int, backwards: bool) -> list[Term]:
+def recurrence(cell: Cell, inputs: Sequence[Expression], rounds: int, backwards: bool) -> list[Lazy]:
     """The histories. `backwards`, the rounds run from the last, and a history ends with the first state."""
     node = Node(_op_for(cell), *inputs, cell=cell, rounds=rounds, backwards=backwards)
     return [node.output(k) for k in range(len(cell.results))]
 
 
-def between(history: Expression, start: int, stop: int, step: int = 1) -> Term:
+def between(history: Expression, start: int, stop: int, step: int = 1) -> Lazy:
     return Node("Slice", history, [start], [stop], [0], [step])
 
 
@@ -130,13 +130,13 @@ def _gradient(call: Forward) -> list[Expression]:
     wanted = tuple(k for k in call.wanted or () if k > count)
     adjoint = adjoint_of(cell, tuple(call.flowing), wanted)
 
-    def before(history: Term) -> Term:
+    def before(history: Lazy) -> Lazy:
         return between(history, backwards + 0, backwards + rounds)
 
-    def after(history: Term) -> Term:
+    def after(history: Lazy) -> Lazy:
         return between(history, 1 - backwards, 1 - backwards + rounds)
 
-    def first(history: Term) -> Term:
+    def first(history: Lazy) -> Lazy:
         return Node("Gather", history, rounds * backwards)
 
     fed = before(O(0))
@@ -152,7 +152,7 @@ def _gradient(call: Forward) -> list[Expression]:
     gradients: list[Expression] = [None] * len(call.inputs)
     gradients[0] = Node("Gemm", reshaped(fed, (rows, depth)), reshaped(before(found[0]), (rows, width)), transA=True)
     for k in range(count):
-        parts: list[Term] = [first(found[0]) @ transposed] if k == 0 else []
+        parts: list[Lazy] = [first(found[0]) @ transposed] if k == 0 else []
         parts += [first(x) for x in (found.get(k + 1), GO(k) if call.flowing[k] else None) if x is not None]
         gradients[k + 1] = sum(parts[1:], parts[0]) if parts else None
     for k in found.keys() & wanted:
@@ -160,7 +160,7 @@ def _gradient(call: Forward) -> list[Expression]:
     return gradients
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     """The stack becomes one more axis of samples."""
     if call.stacked[0]:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops import Array, Node, Symbol, Term, Values
+from ops import Array, Lazy, Node, Symbol, Values
 from ops.core.gradient import reshaped
 from ops.formula import fused, row_length, times
 from ops.formula.composed import bits
@@ -116,7 +116,7 @@ def reduce_prod(x: Array, axes: Axes) -> Array:
     return _in_range(_product, _factors_first(x, tuple(sorted(axes))))
 
 
-def _change_of_the_others(x: Symbol, _: Term, direction: Term, axes: Axes) -> Term:
+def _change_of_the_others(x: Symbol, _: Lazy, direction: Lazy, axes: Axes) -> Lazy:
     """The others' product is that of the earlier factors times that of the later ones, so nothing is divided."""
     order = [*axes, *[axis for axis in range(x.ndim) if axis not in axes]]
     moved = tuple(x.shape[axis] for axis in order)
@@ -125,7 +125,7 @@ def _change_of_the_others(x: Symbol, _: Term, direction: Term, axes: Axes) -> Te
         for term in (x, direction)
     )
 
-    def through_one_side(reverse: bool) -> Term:
+    def through_one_side(reverse: bool) -> Lazy:
         other_side = Node("CumProd", factors, 0, exclusive=True, reverse=not reverse)
         return Node("CumProdGradient", factors, 0, direction * other_side, exclusive=True, reverse=reverse)
 

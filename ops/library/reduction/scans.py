@@ -8,7 +8,7 @@ import numpy as np
 
 from ops import Array, Draw, Sample, Shape, Spec, Values, op, require
 from ops.core.batching import Site, Stack, along
-from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, O, Symbol
 from ops.core.spec import checked_axis, require_shape
 from ops.formula import fused
 from ops.formula.composed import is_normal
@@ -57,7 +57,7 @@ def _scan(combine: np.ufunc, x: Array, axis: Array, exclusive: bool, reverse: bo
 _TENSORS = ("x", "factors", "dY")
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     if call.stacked[1]:
         return None
     axis, rank = I(1), call.inputs[0].ndim
@@ -188,7 +188,7 @@ def _in_range(compute: Callable[[Multiply, Array, Array], Array], factors: Array
     )
 
 
-def _before_times_after(x: Symbol, axis: Symbol, dy: Symbol, *, exclusive: bool, reverse: bool) -> Term:
+def _before_times_after(x: Symbol, axis: Symbol, dy: Symbol, *, exclusive: bool, reverse: bool) -> Lazy:
     later = Node("DiscountedCumSum", dy if exclusive else dy * x, axis, x, reverse=not reverse)
     return Node("CumProd", x, axis, exclusive=True, reverse=reverse) * (later if exclusive else dy + later)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ops import Array, Draw, DType, Ints, Sample, Shape, Spec, composite, op, require
 from ops.core.batching import Site, along
 from ops.core.declare import Kernel, unlisted_rowwise
-from ops.core.gradient import GO, Forward, Gradients, I, Node, O, Symbol, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, I, Lazy, Node, O, Symbol, reshaped
 from ops.core.schema import Interval
 from ops.core.spec import checked_axes, require_shape
 from ops.formula.loop import BLOCK
@@ -22,7 +22,7 @@ SUMMABLE = FLOATS | WIDE_INTEGERS
 
 Reducer = Callable[[Array, Axes], Array]
 # From X, the reduction's slopes, a direction and the axes: how the slopes change along that direction.
-Curvature = Callable[[Symbol, Term, Term, Axes], Term]
+Curvature = Callable[[Symbol, Lazy, Lazy, Axes], Lazy]
 
 _FORWARD_DOCS = """
 
@@ -159,7 +159,7 @@ def _checked_gradient(shape: Shape, axes: Ints, keepdims: bool, *reduced: Spec) 
     return shape
 
 
-def summed(terms: Term, axes: Axes, keepdims: bool = True) -> Term:
+def summed(terms: Lazy, axes: Axes, keepdims: bool = True) -> Lazy:
     return Node("ReduceSum", terms, axes, keepdims=keepdims, noop_with_empty_axes=True)
 
 
@@ -183,15 +183,15 @@ def composite_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
     """
 
     def declare(function: Kernel) -> Kernel:
-        def apply(first: Symbol | Shape, shape: Shape, dy: Symbol, axes: Ints) -> Term:
+        def apply(first: Symbol | Shape, shape: Shape, dy: Symbol, axes: Ints) -> Lazy:
             chosen = checked_axes(axes, len(shape))
-            result: Term = function(first, reshaped(dy, kept_shape(shape, chosen)), chosen)
+            result: Lazy = function(first, reshaped(dy, kept_shape(shape, chosen)), chosen)
             return result
 
-        def from_data(x: Symbol, dy: Symbol, *, axes: Ints, keepdims: bool = True) -> Term:
+        def from_data(x: Symbol, dy: Symbol, *, axes: Ints, keepdims: bool = True) -> Lazy:
             return apply(x, x.shape, dy, axes)
 
-        def from_shape(dy: Symbol, *, shape: Ints, axes: Ints, keepdims: bool = True) -> Term:
+        def from_shape(dy: Symbol, *, shape: Ints, axes: Ints, keepdims: bool = True) -> Lazy:
             return apply(shape, shape, dy, axes)
 
         composite(**_gradient_options(name, function, reads))(from_data if reads else from_shape)
@@ -207,7 +207,7 @@ def formula_gradient(name: str, *, reads: str) -> Callable[[Kernel], Kernel]:
         ports = ", ".join([*reads, "dY"])
         rows = unlisted_rowwise(f"Through{name}({ports}) -> dX", function, work=lambda x, *_: 4096 * x.size)
 
-        def expansion(x: Symbol, *reduced: Symbol, axes: Ints, keepdims: bool = True) -> Term:
+        def expansion(x: Symbol, *reduced: Symbol, axes: Ints, keepdims: bool = True) -> Lazy:
             chosen = checked_axes(axes, x.ndim)
             return Node(rows, x, *[reshaped(tensor, kept_shape(x.shape, chosen)) for tensor in reduced], axes=chosen)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ops import Array, Ints, Node, Shape, Symbol, Term, Values
+from ops import Array, Ints, Lazy, Node, Shape, Symbol, Values
 from ops.formula import fused, rarely, times
 from ops.library.reduction.exponentials import log_sum_exp, softmax
 from ops.library.reduction.norms import average, euclidean_norm, in_safe_range, total, unit_vector
@@ -19,7 +19,7 @@ def reduce_sum(x: Array, axes: Axes) -> Array:
 
 
 @composite_gradient("ReduceSum", reads="")
-def reduce_sum_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
+def reduce_sum_gradient(shape: Shape, dy: Lazy, axes: Axes) -> Lazy:
     """dY repeated along the reduced axes."""
     return Node("Expand", dy, shape)
 
@@ -48,7 +48,7 @@ def reduce_mean(x: Array, axes: Axes) -> Array:
 
 
 @composite_gradient("ReduceMean", reads="")
-def reduce_mean_gradient(shape: Shape, dy: Term, axes: Axes) -> Term:
+def reduce_mean_gradient(shape: Shape, dy: Lazy, axes: Axes) -> Lazy:
     """dY over the number of terms, repeated along the reduced axes."""
     return Node("Expand", dy / term_count(shape, axes), shape)
 
@@ -60,7 +60,7 @@ def reduce_sum_square(x: Array, axes: Axes) -> Array:
 
 
 @composite_gradient("ReduceSumSquare", reads="X")
-def reduce_sum_square_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
+def reduce_sum_square_gradient(x: Symbol, dy: Lazy, axes: Axes) -> Lazy:
     """2 · X · dY."""
     return x * dy * 2
 
@@ -72,7 +72,7 @@ def reduce_l1(x: Array, axes: Axes) -> Array:
 
 
 @composite_gradient("ReduceL1", reads="X")
-def reduce_l1_gradient(x: Symbol, dy: Term, axes: Axes) -> Term:
+def reduce_l1_gradient(x: Symbol, dy: Lazy, axes: Axes) -> Lazy:
     """dY · sign X, which is 0 where X is."""
     return Node("Sign", x) * dy
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Site, Stack, along
-from ops.core.gradient import GO, Forward, Gradients, Node, Term, reshaped
+from ops.core.gradient import GO, Forward, Gradients, Lazy, Node, reshaped
 from ops.core.spec import checked_axes
 from ops.library.adjoints import alike, filled
 from ops.library.shape.arguments import LARGE_IMAGES, SUM_WORK, listed, require_single
@@ -82,7 +82,7 @@ def _pads_of(call: Site) -> tuple[Ints, Ints]:
     return pads[:rank], pads[rank:]
 
 
-def _stack(call: Stack) -> list[Term] | None:
+def _stack(call: Stack) -> list[Lazy] | None:
     if not call.only([0]):
         return None
     before, after = _pads_of(call)

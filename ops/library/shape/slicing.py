@@ -9,7 +9,7 @@ import numpy as np
 from ops import Array, Draw, Ints, Sample, Shape, Spec, Tensor, op, require
 from ops.core.batching import Site, Stack, along, past_the_stack
 from ops.core.call import MAX_OUTPUTS
-from ops.core.gradient import GO, Expression, Forward, Gradients, I, Node, Term
+from ops.core.gradient import GO, Expression, Forward, Gradients, I, Lazy, Node
 from ops.core.methods import Method, Setting
 from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
@@ -52,7 +52,7 @@ def _sliced_axes(call: Site) -> list[int]:
     return [axis for axis, taken in enumerate(_ranges(shape, *call.inputs[1:])) if taken != range(shape[axis])]
 
 
-def _slice_stack(call: Stack) -> list[Term]:
+def _slice_stack(call: Stack) -> list[Lazy]:
     _, starts, _, axes, _ = call.inputs
     shape = {"shape": (call.count, *call.outputs[0].shape)} if "shape" in call.attrs else {}
     return call.again({3: past_the_stack(range(starts.size) if axes is None else axes)}, **shape)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ops import GO, Array, Draw, Forward, Node, Sample, Shape, Spec, Symbol, Term, along, checkpoint, composite, require
+from ops import GO, Array, Draw, Forward, Lazy, Node, Sample, Shape, Spec, Symbol, along, checkpoint, composite, require
 from ops.core.batching import folding
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
@@ -41,7 +41,7 @@ def _transformed_shape(x: Spec | Symbol, *, axis: int, length: int, inverse: boo
     return (*with_size(x.shape, axis, bins)[:-1], 1 if onesided and inverse else 2)
 
 
-def _adjoint(call: Forward) -> Term:
+def _adjoint(call: Forward) -> Lazy:
     attrs = {**call.attrs, "inverse": not call.attrs["inverse"]}
     if attrs["onesided"]:
         attrs["interior"] *= 0.5 if attrs["inverse"] else 2
@@ -117,7 +117,7 @@ def _dft_samples(draw: Draw) -> Sample:
 )
 def dft(
     x: Symbol, dft_length: Array | None, axis: Array | None, *, inverse: bool = False, onesided: bool = False
-) -> Term:
+) -> Lazy:
     """The discrete Fourier transform along one axis, or its inverse.
 
     input: Signals, with a last axis of 1 if they are real, or of 2 for their real and imaginary parts.
@@ -214,7 +214,7 @@ def _stft_samples(draw: Draw) -> Sample:
 )
 def stft(
     signal: Symbol, step: Array, window: Symbol | None, frame_length: Array | None, *, onesided: bool = True
-) -> Term:
+) -> Lazy:
     """The short-time Fourier transform: the DFT of each frame of a signal, times a window. Nothing is padded.
 
     signal: [batch, length, 1] or [batch, length] if real, and [batch, length, 2] if complex.
@@ -225,7 +225,7 @@ def stft(
     onesided: Whether to give only the first frame_length // 2 + 1 bins of a real signal.
     """
     framing = _framing(signal, step, window, frame_length, onesided)
-    frames: Term = Node(_FRAMES, reshaped(signal, (*signal.shape, 1)[:3]), **framing._asdict())
+    frames: Lazy = Node(_FRAMES, reshaped(signal, (*signal.shape, 1)[:3]), **framing._asdict())
     if window is not None:
         frames = frames * reshaped(window, (framing.length, 1))
     return Node(_FFT, frames, axis=2, length=framing.length, inverse=False, onesided=onesided)

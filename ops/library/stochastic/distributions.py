@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ops import STEP, Array, Draw, DType, Ints, Node, Sample, Shape, Spec, Symbol, Term, checkpoint, composite, require
+from ops import STEP, Array, Draw, DType, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, checkpoint, composite, require
 from ops.core.batching import Batching, Lane
 from ops.core.declare import unlisted
 from ops.core.gradient import KEY
@@ -110,7 +110,7 @@ def _like(doc: str) -> dict[str, Any]:
 )
 def random_normal(
     *, shape: Ints, dtype: DType = FLOAT32, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
-) -> Term:
+) -> Lazy:
     return Node(_NORMAL, KEY, shape=shape, dtype=dtype, mean=mean, scale=scale, seed=seed)
 
 
@@ -120,7 +120,7 @@ def random_normal(
 )
 def random_normal_like(
     x: Symbol, *, dtype: DType | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
-) -> Term:
+) -> Lazy:
     return random_normal(shape=x.shape, dtype=x.dtype if dtype is None else dtype, mean=mean, scale=scale, seed=seed)
 
 
@@ -129,7 +129,7 @@ def random_normal_like(
 )
 def random_uniform(
     *, shape: Ints, dtype: DType = FLOAT32, low: float = 0.0, high: float = 1.0, seed: float | None = None
-) -> Term:
+) -> Lazy:
     return Node(_UNIFORM, KEY, shape=shape, dtype=dtype, low=low, high=high, seed=seed)
 
 
@@ -139,7 +139,7 @@ def random_uniform(
 )
 def random_uniform_like(
     x: Symbol, *, dtype: DType | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
-) -> Term:
+) -> Lazy:
     return random_uniform(shape=x.shape, dtype=x.dtype if dtype is None else dtype, low=low, high=high, seed=seed)
 
 
@@ -152,7 +152,7 @@ def random_uniform_like(
     samples=lambda draw: Sample(draw.floats(draw.shape(), 0, 1), dtype=draw.choice(None, None, "bool"), seed=1),
     large=lambda draw: Sample(draw.floats((1024, 1024), 0, 1)),
 )
-def bernoulli(p: Symbol, *, dtype: DType | None = None, seed: float | None = None) -> Term:
+def bernoulli(p: Symbol, *, dtype: DType | None = None, seed: float | None = None) -> Lazy:
     """For each element, 1 with that probability and otherwise 0. Its gradient is 0.
 
     input: The probabilities.
@@ -211,7 +211,7 @@ def _multinomial_samples(draw: Draw) -> Sample:
     samples=_multinomial_samples,
     large=lambda draw: Sample(draw.floats((256, 4096)), sample_size=16),
 )
-def multinomial(logits: Symbol, *, dtype: DType = INT32, sample_size: int = 1, seed: float | None = None) -> Term:
+def multinomial(logits: Symbol, *, dtype: DType = INT32, sample_size: int = 1, seed: float | None = None) -> Lazy:
     """Classes drawn with replacement, from one distribution for each row.
 
     input: [batch, classes]: logarithms of probabilities, which need not add up to 1.

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops import GO, Array, DType, Expression, I, Node, Shape, Spec, Term, checkpoint, folding
+from ops import GO, Array, DType, Expression, I, Lazy, Node, Shape, Spec, checkpoint, folding
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.schema import Op
@@ -109,31 +109,31 @@ _MATCH: Op = unlisted(
 )
 
 
-def transposed(x: Expression, *perm: int) -> Term:
+def transposed(x: Expression, *perm: int) -> Lazy:
     return Node("Transpose", x, perm=perm)
 
 
-def counting(count: int, dtype: DType) -> Term:
+def counting(count: int, dtype: DType) -> Lazy:
     """0 to count − 1. As a node, it is priced before it takes any memory."""
     return Node("Cast", Node("Range", np.array(0), count, 1), to=dtype)
 
 
-def cells_of(images: Term, shape: Shape) -> Term:
+def cells_of(images: Lazy, shape: Shape) -> Lazy:
     """Images [N, C, *sizes] as a table [N, cells + 1, C], whose last row is zeros."""
     planes = reshaped(images, (*shape[:2], math.prod(shape[2:])))
     return with_zero_row(transposed(planes, 0, 2, 1))
 
 
-def with_zero_row(table: Term) -> Term:
+def with_zero_row(table: Lazy) -> Lazy:
     return Node("Pad", table, [0, 0, 0, 0, 1, 0])
 
 
 class Taps(NamedTuple):
     """The cells along one axis that each point reads, and their weights: both [N, width, points]."""
 
-    cells: Term
+    cells: Lazy
     """Whole numbers, as floats. Those outside the axis read 0."""
-    weights: Term
+    weights: Lazy
     width: int
 
 
@@ -145,7 +145,7 @@ _KERNELS = {
 }
 
 
-def taps_around(coordinates: Term, mode: Mode, dtype: DType) -> Taps:
+def taps_around(coordinates: Lazy, mode: Mode, dtype: DType) -> Taps:
     """For coordinates [N, 1, points], counted in cells."""
     if mode == "nearest":
         return Taps(Node("Round", coordinates), Node("Cast", Node("Equal", coordinates, coordinates), to=dtype), 1)
@@ -158,7 +158,7 @@ def taps_around(coordinates: Term, mode: Mode, dtype: DType) -> Taps:
     return Taps(below + offsets, weights, len(offsets))
 
 
-def combined(axes: Sequence[Taps], sizes: Shape, batch: int, points: int, beyond: int = 0) -> tuple[Term, Term]:
+def combined(axes: Sequence[Taps], sizes: Shape, batch: int, points: int, beyond: int = 0) -> tuple[Lazy, Lazy]:
     """Indices and weights for every choice of one tap on each axis. An index outside is the table's end or more."""
     end = max(math.prod(sizes), beyond)
     dtype = INT32 if (len(sizes) + 2) * end < 2**31 else INT64

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ops import Draw, Ints, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Draw, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.convolution.window import Window, slide, spatial_sizes, window_counts
@@ -44,7 +44,7 @@ def _samples(draw: Draw) -> Sample:
     )  # fmt: skip
 
 
-def _by_point(x: Term, images: int, axes: Window, components: int) -> Term:
+def _by_point(x: Lazy, images: int, axes: Window, components: int) -> Lazy:
     """Offsets or a mask as [images, components, *windows, *kernel]."""
     kernel, counts = [axis.kernel for axis in axes], window_counts(axes)
     moved = transposed(reshaped(x, (images, math.prod(kernel), components, math.prod(counts))), 0, 2, 3, 1)
@@ -75,7 +75,7 @@ def deform_conv(
     offset_group: int = 1,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Term:
+) -> Lazy:
     """A deformable convolution: each tap reads X a little aside, interpolated linearly, with zeros outside.
 
     X: [N, C, *sizes].

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import Array, Draw, Node, Sample, Shape, Spec, Symbol, Term, composite, require
+from ops import Array, Draw, Lazy, Node, Sample, Shape, Spec, Symbol, composite, require
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
 from ops.library.convolution.window import spatial_sizes
@@ -36,7 +36,7 @@ def _grid_samples(draw: Draw) -> Sample:
     )
 
 
-def _inside(cells: Term, size: int, padding: Padding, aligned: bool) -> Term:
+def _inside(cells: Lazy, size: int, padding: Padding, aligned: bool) -> Lazy:
     if padding == "reflection" and size > 1:
         period = 2 * (size - aligned)
         phase = cells - Node("Floor", cells / period) * period
@@ -55,7 +55,7 @@ def _inside(cells: Term, size: int, padding: Padding, aligned: bool) -> Term:
 )
 def grid_sample(
     x: Symbol, grid: Symbol, *, mode: Mode = "linear", padding_mode: Padding = "zeros", align_corners: bool = False
-) -> Term:
+) -> Lazy:
     """Images interpolated at the points of a grid, with derivatives by both.
 
     X: [N, C, *sizes], with any number of spatial axes.
@@ -103,7 +103,7 @@ def _affine_samples(draw: Draw) -> Sample:
     samples=_affine_samples,
     large=lambda draw: Sample(draw.floats((8, 2, 3)), [8, 3, 256, 256]),
 )
-def affine_grid(theta: Symbol, size: Array, *, align_corners: bool = False) -> Term:
+def affine_grid(theta: Symbol, size: Array, *, align_corners: bool = False) -> Lazy:
     """The centres of an image's cells, each moved by an affine map, as a grid for GridSample.
 
     theta: A matrix for each image: [N, 2, 3] or [N, 3, 4].

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ops import Array, Draw, I, Ints, Node, Sample, Shape, Spec, Symbol, Tensor, Term, checkpoint, composite, require
+from ops import Array, Draw, I, Ints, Lazy, Node, Sample, Shape, Spec, Symbol, Tensor, checkpoint, composite, require
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
@@ -60,7 +60,7 @@ def _sample_counts(starts: Array, ends: Array, bins: int, least: float) -> Array
     return counts
 
 
-def _bin_taps(start: Term, step: Term, bin_of: Term, counts: Array, size: int, averaged: bool) -> Taps:
+def _bin_taps(start: Lazy, step: Lazy, bin_of: Lazy, counts: Array, size: int, averaged: bool) -> Taps:
     """Along one axis, the two taps of each sample of each bin of each region: [1, samples · 2, regions · bins]."""
     dtype, most = counts.dtype, int(min(counts.max(initial=1), 2**40))
     shares = np.maximum(counts, 1)[:, None]
@@ -97,7 +97,7 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> Term:
+) -> Lazy:
     """Each region of an image cut into bins, and each bin pooled from samples that are interpolated linearly.
 
     X: [N, C, H, W].
@@ -202,7 +202,7 @@ def _numbered_boxes(draw: Draw, count: int, size: int) -> Array:
     ),
     large=lambda draw: Sample(draw.floats((2, 256, 50, 50)), _numbered_boxes(draw, 32, 50), pooled_shape=[7, 7]),
 )
-def max_roi_pool(x: Symbol, rois: Symbol, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Term:
+def max_roi_pool(x: Symbol, rois: Symbol, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Lazy:
     """Each region of an image rounded to whole cells and cut into bins, and the maximum of each bin, or 0 if empty.
 
     X: [N, C, H, W].
