@@ -74,7 +74,8 @@ class _Worker(uvicorn.Server):
         self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        # A worker that was replaced while it started takes no connection at all.
+        await super().startup([] if REPLACED in signal.sigpending() else sockets)
         loop = asyncio.get_running_loop()
         loop.add_reader(self._handover.inlet, self._adopt_connections)
         loop.add_signal_handler(REPLACED, self._make_way)

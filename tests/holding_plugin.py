@@ -9,6 +9,7 @@ from ops.runtime.budget import checkpoint
 
 @op(
     "Hold(X) -> Y",
+    onnx="tests.Hold",
     example=[1.0],
     work=lambda x: 10**10,
     scratch=lambda x, *, megabytes: megabytes << 20,

@@ -9,6 +9,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import onnx
 import psutil
 import pytest
 
@@ -135,24 +136,33 @@ def test_a_killed_worker_is_replaced_and_its_counts_stay(pair, client, tmp_path)
     assert client.post("/v1/ops/Cosh", json={"inputs": [0]}).json()["outputs"][0]["data"] == 1
 
 
-def test_it_is_alive_but_not_ready_while_models_load(models_folder, tmp_path):
-    os.mkfifo(tmp_path / "dense.onnx")  # Loading lasts until the test writes the model into it.
-    port = free_port()
+def test_it_is_alive_but_not_ready_while_models_load(tmp_path):
+    # Hold reads only a weight, so it runs while the model loads, until the test removes its mark.
+    mark, folder, port = tmp_path / "loading", tmp_path / "models", free_port()
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17, "tests": 1]>
+        slow (float[1] x) => (float[1] y) <float[1] w = {{1}}> {{
+            held = tests.Hold <mark = "{mark}"> (w)
+            y = Add (x, held)
+        }}""")
+    folder.mkdir()
+    onnx.save(model, folder / "slow.onnx")
 
     def watch_loading():
         try:
+            wait_until(mark.exists)
             with client_of(Server(f"http://127.0.0.1:{port}", None, None)) as client:
                 wait_until(lambda: status_of(client, "/healthz") == 200)
-                return client.get("/readyz"), client.post("/v1/models/dense", json={})
+                return client.get("/readyz"), client.post("/v1/models/slow", json={})
         finally:
-            (tmp_path / "dense.onnx").write_bytes((models_folder / "dense.onnx").read_bytes())
+            mark.unlink()
 
     with ThreadPoolExecutor() as aside:
         early = aside.submit(watch_loading)
-        with serving(models=tmp_path, port=port) as running, client_of(running) as client:
+        with serving(models=folder, port=port, plugin=HOLDING_PLUGIN) as running, client_of(running) as client:
             assert [(reply.status_code, reply.json()["code"]) for reply in early.result()] == [(503, "not_ready")] * 2
             assert client.get("/readyz").status_code == 200
-            assert client.post("/v1/models/dense", json={"inputs": [[[0, 0, 0]]]}).status_code == 200
+            assert client.post("/v1/models/slow", json={"inputs": [[0]]}).json()["outputs"][0]["data"] == [2]
 
 
 def test_sigterm_finishes_what_was_accepted(tmp_path):

@@ -198,6 +198,7 @@ def _higher_samples(draw: Draw) -> Sample:
     batch=Batching(_higher_stack, _higher_lanes),
     gradient_of="DetGradient",
     samples=_higher_samples,
+    large=lambda draw: Sample(*draw.floats((2, 64, 32, 32), -0.4, 0.4)),
 )
 def det_higher_gradient(x: Array, *directions: Array) -> Array:
     """The derivative of the matrix of cofactors of X, taken once along each direction. X may be singular.

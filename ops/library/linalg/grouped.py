@@ -14,6 +14,7 @@ from ops import (
     Gradients,
     I,
     Lane,
+    Lazy,
     Node,
     Sample,
     Shape,
@@ -23,6 +24,7 @@ from ops import (
     composite,
     require,
 )
+from ops.core.batching import Stack
 from ops.core.declare import unlisted
 from ops.core.gradient import reshaped
 from ops.core.spec import require_shape
@@ -63,6 +65,33 @@ def _outer_gradient(call: Forward) -> Gradients:
     return _slopes(I(0), GO(0), I(1), call.attrs["count"])[::2]
 
 
+def _side_by_side(call: Stack, position: int) -> Expression:
+    """A stacked input, with the stack folded into its last axis."""
+    *leading, last = call.inputs[position].shape
+    moved = Node("Transpose", I(position), perm=[*range(1, len(leading) + 1), 0, len(leading) + 1])
+    return reshaped(moved, (*leading, call.count * last))
+
+
+def _products_stack(call: Stack) -> Lazy | None:
+    (rows, depth), columns = call.inputs[0].shape, call.outputs[0].shape[1]
+    if call.only([1]):
+        (y,) = call.again({1: _side_by_side(call, 1)})
+        return Node("Transpose", reshaped(y, (rows, call.count, columns)), perm=[1, 0, 2])
+    if call.stacked[1]:
+        return None
+    total = call.count * rows
+    return call.again({0: reshaped(call.whole(0), (total, depth)), 2: reshaped(call.whole(2), (total,))})[0]
+
+
+def _outer_stack(call: Stack) -> Lazy | None:
+    for position in (0, 1):
+        if call.only([position]):
+            (w,), shape = call.again({position: _side_by_side(call, position)}), list(call.outputs[0].shape)
+            shape.insert(axis := position + 1, call.count)
+            return Node("Transpose", reshaped(w, tuple(shape)), perm=[axis, *(k for k in range(4) if k != axis)])
+    return None
+
+
 def _work(x: Spec, count: int, columns: int) -> int:
     used = max(min(x.shape[0], count), 1)
     return product_work(x.dtype, used, -(-x.shape[0] // used), x.shape[1], columns) + 500_000 * used
@@ -76,7 +105,7 @@ _PRODUCTS = unlisted(
     work=lambda x, w, groups: _work(x, w.shape[0], w.shape[2]),
     bilinear=(0, 1),
     gradient=lambda call: _slopes(I(0), I(1), GO(0), call.inputs[1].shape[0])[:2],
-    batch=Batching(lanes=lambda site: [Lane([0, None, 0], [0])]),
+    batch=Batching(_products_stack, lambda site: [Lane([0, None, 0], [0])]),
 )
 _OUTER = unlisted(
     "GroupedOuterProduct(X, Y, group_indices: Tind) -> W",
@@ -86,6 +115,7 @@ _OUTER = unlisted(
     work=lambda x, y, groups, *, count: _work(x, count, y.shape[1]),
     bilinear=(0, 1),
     gradient=_outer_gradient,
+    batch=Batching(_outer_stack),
 )
 
 

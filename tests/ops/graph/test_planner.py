@@ -188,7 +188,7 @@ def test_no_request_data_lives_on(nodes):
 @pytest.mark.parametrize(
     "nodes",
     [
-        CHAIN * 4,
+        [*CHAIN * 4, ("Softmax", "x", "x")],
         [("Transpose", "x", "x"), ("Cos", "x", "x")] * 10,
         [("Shape", "x", "s"), ("Tile", "s s", "t"), ("CastLike", "t x", "t"), ("Add", "x t", "x")],
     ],
