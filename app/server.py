@@ -28,6 +28,7 @@ from app.settings import MIB, Settings, available_cpus
 from app.supervisor import REPLACED, STOP_SIGNALS, Flag, Supervisor
 from ops.formula.compiling import set_compiling
 from ops.graph.packings import set_room
+from ops.runtime.tape import arenas
 from ops.runtime.threads import set_thread_count
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
         set_thread_count(settings.threads or available_cpus())
         set_compiling("when it pays" if settings.compile else "never")
         set_room(service.gateway.admission.packed_bytes)
+        arenas.set_room(kept_bytes(settings))
         keep_freed_memory(kept_bytes(settings))
         # A full collection holds the GIL while it visits every cached plan, and planning would start several.
         gc.set_threshold(*gc.get_threshold()[:2], 500)

@@ -249,6 +249,10 @@ class Call:
             return widening + self._measure(self.op.scratch) * (2 if widening else 1) + own
         return 0 if self.op.view else widening + 2 * sum(x.size * widened(x.dtype).itemsize for x in tensors)
 
+    @property
+    def replays(self) -> bool:
+        return self.method.replays if self.method else self.op.replays
+
     def _bound_kernel(self) -> Rule:
         named = self._named(self.op.kernel)
         kernel = functools.partial(self.op.kernel, **named) if named else self.op.kernel
@@ -257,7 +261,7 @@ class Call:
             return planned
         ports = enumerate(input_ports(self.op, len(self.inputs)))
         addends = [k for k, port in ports if port.dtypes & FLOATS and not port.shape_only and k not in self.op.bilinear]
-        return with_zero_winning(planned, kernel, self.op.bilinear, addends)
+        return with_zero_winning(planned, kernel, self.op.bilinear, addends, in_place=self.replays)
 
     @cached
     def shape(self) -> Shape:

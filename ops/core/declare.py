@@ -88,6 +88,8 @@ class OpOptions(Options, total=False):
     """How it does a stack of calls at once, and keeps samples apart. By default it follows its decomposition."""
     reshapes: bool
     """The result is the first input in another shape, which the plan then knows. It implies `view`."""
+    replays: bool
+    """The kernel touches data only in the ways of `ops.runtime.acts`, so a replay can skip the rest of its code."""
     bilinear: Collection[int]
     """The positions of the inputs that are multiplied together, and summed. In a derivative, zero wins among them."""
     method: Rule

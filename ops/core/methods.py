@@ -43,3 +43,5 @@ class Method(NamedTuple):
     """Both beyond what the op declares."""
     bias: int | None = None
     """The position of an input that is only added along the second axis. The next loop may add it in its place."""
+    replays: bool = False
+    """As an op declares it for its own kernel."""

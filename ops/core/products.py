@@ -1,25 +1,40 @@
 """Zero wins in a sum of products that a library computes: a matrix product, a convolution, a contraction."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from ops.runtime.acts import do
 from ops.runtime.budget import checkpoint
 from opserve.dtypes import FLOATS, Array
 
 Kernel = Callable[..., Array]
 
 
-def with_zero_winning(planned: Kernel, kernel: Kernel, factors: Collection[int], addends: Collection[int]) -> Kernel:
+def with_zero_winning(
+    planned: Kernel, kernel: Kernel, factors: Collection[int], addends: Collection[int], in_place: bool = False
+) -> Kernel:
     """The kernel, with each term that has a factor of 0 left out. That costs one look at a result without NaN.
 
     `planned` computes that result, and may hold its own copy of a factor. `kernel` serves any other operands.
+    With `in_place`, that result is known to be a new array.
     """
 
     def run(*arrays: Array | None) -> Array:
         result = np.asarray(planned(*arrays))
+        if not in_place:
+            return mended(result, arrays)
+        do(mend, result, arrays)
+        return result
+
+    def mend(result: Array, arrays: Sequence[Array | None]) -> None:
+        if (better := mended(result, arrays)) is not result:
+            result[...] = better
+
+    def mended(result: Array, arrays: Sequence[Array | None]) -> Array:
         flat = result.ravel("K")
-        if result.dtype not in FLOATS or not np.isnan(flat.dot(flat)):
+        if result.dtype not in FLOATS or not math.isnan(flat.dot(flat)):
             return result
         operands = {k: x for k, x in enumerate(arrays) if x is not None and k in factors}
         silenced = [x if x is None or k not in addends else np.zeros_like(x) for k, x in enumerate(arrays)]

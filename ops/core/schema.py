@@ -103,6 +103,7 @@ class Op:
     bilinear: Collection[int] = ()
     method: Rule | None = None
     breaks_ties: bool = False
+    replays: bool = False
 
     def __repr__(self) -> str:
         return self.name

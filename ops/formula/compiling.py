@@ -48,6 +48,10 @@ def compiling(when: When) -> Iterator[None]:
         _chosen.reset(token)
 
 
+def may_compile() -> bool:
+    return (_chosen.get() or _default) != "never"
+
+
 class Slot:
     """The place of one loop's code, shared by all the calls that differ only in sizes and float constants."""
 
@@ -64,6 +68,10 @@ class Slot:
         if self.code is None and when == "at once":
             _compiler.compile(self)
         return None if when == "never" else self.code
+
+    def hurry(self) -> None:
+        if not self.asked and self.spent >= 0:
+            _compiler.ask(self)
 
     def charge(self, seconds: float) -> None:
         """Add to the time that NumPy has spent on this loop, and ask for it to be compiled once that is worthwhile."""
@@ -120,6 +128,9 @@ class _Compiler:
                 oldest.code, oldest.spent, oldest.asked = None, 0.0, False
                 self._bytes -= size
 
+    def is_idle(self) -> bool:
+        return not self._waiting.unfinished_tasks
+
     def wait(self) -> None:
         self._waiting.join()
 
@@ -132,7 +143,7 @@ class _Compiler:
 
 
 _compiler = _Compiler()
-wait_for_compiler = _compiler.wait
+wait_for_compiler, compiler_is_idle = _compiler.wait, _compiler.is_idle
 os.register_at_fork(
     before=_compiler.lock.acquire, after_in_parent=_compiler.lock.release, after_in_child=_compiler.restart
 )

@@ -19,6 +19,7 @@ from ops.formula.nest import MOST_STASHED, WIDEST
 from ops.formula.term import Term, axes_of, inputs_of, ordered, row_terms, stages_of
 from ops.formula.tracing import Formula, Tracer, term_of
 from ops.formula.walk import LONGEST_STASH, SUM_LANES, Pattern, Walk, tiled, vectors_in_a_row, walk_of
+from ops.runtime.acts import copy_of, do, fresh, listener
 from ops.runtime.budget import checkpoint
 from ops.runtime.cache import BoundedCache
 from ops.runtime.layout import allocator, cuts, kept_shape, shared_order
@@ -147,7 +148,9 @@ class Loop:
     ) -> list[Array]:
         """`takeovers` names, for some outputs, an input of the same dtype and shape that may be overwritten."""
         if not self._size:
-            return self._of_empty_rows(arrays, list(out or [np.empty(x.shape, x.dtype) for x in self._outputs]))
+            outputs = list(out or [fresh(np.empty(x.shape, x.dtype)) for x in self._outputs])
+            do(self._of_empty_rows, tuple(arrays), tuple(outputs))
+            return outputs
         key = tuple([x.strides for x in ((*arrays, *out) if out else arrays)])
         if (route := self._routes.get(key)) is None:
             route, outputs = self._route(key, arrays, out)
@@ -161,15 +164,22 @@ class Loop:
                     outputs[index] = x
             outputs = [x() if callable(x) else x for x in outputs]
         code = route.slot and route.slot.ready()
-        if code and self._effort < _BRIEF:
+        if heard := listener.get():
+            for output in () if out else outputs:
+                if not any(output is x for x in arrays):
+                    heard.allocated(output)
+            if route.slot and not code:
+                route.slot.hurry()
+                heard.too_early()
+        if code and self._effort < _BRIEF and not heard:
             stash = (_stash(route.walk),) if self._axes else ()
             code.run_briefly((*arrays, *outputs, *stash), route.table, route.whole, self.kernel.parameters)
-        elif not code and self._size <= BLOCK and not self._axes:
+        elif not code and self._size <= BLOCK and not self._axes and not heard:
             started = time.perf_counter()
             self.kernel.evaluator.run(Block(self._shape), arrays, outputs)
             if route.slot:
                 route.slot.charge(time.perf_counter() - started)
-        elif wide := tiled(route.walk):
+        elif (not code or self._effort >= _BRIEF) and (wide := tiled(route.walk)):
             self._run_tiled(route, wide, (*arrays, *outputs), bool(code))
         else:
             self._run_in_pieces(route, (*arrays, *outputs), bool(code))
@@ -199,7 +209,7 @@ class Loop:
         return run
 
     @np.errstate(all="ignore")
-    def _of_empty_rows(self, arrays: Sequence[Array], outputs: list[Array]) -> list[Array]:
+    def _of_empty_rows(self, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Reduce empty rows, whose sums still have a value. No walk is made, as empty arrays have arbitrary strides."""
         if any(y.size for y in outputs):
             rank = len(self._shape)
@@ -207,12 +217,11 @@ class Loop:
             views = [x[(None,) * (rank - x.ndim) + (...,)].transpose(order) for x in (*arrays, *outputs)]
             block = Block(tuple([self._shape[axis] for axis in order]), len(self._axes), along=True)
             self.kernel.evaluator.run(block, views[: len(arrays)], views[len(arrays) :])
-        return outputs
 
     def _run_tiled(self, route: _Route, wide: Walk, arrays: tuple[Array, ...], is_compiled: bool) -> None:
         (count, length), rows = route.walk.kept, wide.kept[1] // route.walk.kept[1]
         tiles = [
-            as_strided(x, (rows, length), (0, across)).copy() if across and not down else x
+            copy_of(as_strided(x, (rows, length), (0, across))) if across and not down else x
             for x, (down, across) in zip(arrays, wide.strides, strict=True)
         ]
         self._run_in_pieces(
@@ -243,11 +252,11 @@ class Loop:
             if code := slot and slot.ready():
                 with_stash = with_stash or ((*arrays, _stash(walk)) if self._axes else arrays)
                 run = code.run if self._effort >= _BRIEF else code.run_briefly
-                run(with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self.kernel.parameters)
+                do(run, with_stash, route.table, _box(walk.kept, cut) if cut else route.whole, self.kernel.parameters)
                 continue
             started = time.perf_counter()
-            views = views or _views(walk, arrays)
-            self._evaluate(walk, views, cut)
+            views = views or tuple(_views(walk, arrays))
+            do(self._evaluate, walk, views, cut)
             if slot:
                 slot.charge(time.perf_counter() - started)
 
@@ -271,9 +280,8 @@ def scratch_of_rows(size: int, row: int) -> int:
 
 
 def _stash(walk: Walk) -> Array:
-    return np.empty(
-        walk.pattern.stashes * vectors_in_a_row(walk) * MOST_STASHED * (SUM_LANES if walk.pattern.along else WIDEST)
-    )
+    lanes = SUM_LANES if walk.pattern.along else WIDEST
+    return fresh(np.empty(walk.pattern.stashes * vectors_in_a_row(walk) * MOST_STASHED * lanes))
 
 
 def _views(walk: Walk, arrays: Sequence[Array]) -> list[Array]:

@@ -22,8 +22,6 @@ class Code(NamedTuple):
     """Keeps the interpreter's lock, which another thread might not give back for milliseconds."""
     run_bare: Callable[..., None]
     """As `run_briefly`, but converts nothing: the arrays must come as a `ctypes.py_object`."""
-    engine: Any
-    """Owns the memory of the code."""
     size: int
 
 
@@ -69,4 +67,7 @@ def compiled(results: Sequence[Term], pattern: Pattern) -> Code | None:
     engine.finalize_object()
     address = engine.get_function_address("loop")
     run, run_briefly = (kind(None, *_ARGUMENTS)(address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
-    return Code(run, run_briefly, ctypes.PYFUNCTYPE(None)(address), engine, len(image))
+    code = Code(run, run_briefly, ctypes.PYFUNCTYPE(None)(address), len(image))
+    for function in code[:3]:
+        function.engine = engine  # type: ignore[attr-defined]  # It owns the memory of the code.
+    return code

@@ -17,8 +17,10 @@ def _same(x: Array) -> Array:
 
 
 _BATCH = Batching(Stack.again, keeps_order=True)
-MARK = unlisted("Mark(X) -> Y", _same, types={"T": ALL}, view=True, gradient=GO(0), batch=_BATCH)
-STOP = unlisted("Stop(X) -> Y", _same, types={"T": ALL}, view=True, gradient=STEP, no_gradient=["X"], batch=_BATCH)
+MARK = unlisted("Mark(X) -> Y", _same, types={"T": ALL}, view=True, replays=True, gradient=GO(0), batch=_BATCH)
+STOP = unlisted(
+    "Stop(X) -> Y", _same, types={"T": ALL}, view=True, replays=True, gradient=STEP, no_gradient=["X"], batch=_BATCH
+)
 
 
 def without_marks(steps: Sequence["Step"], results: Sequence[int]) -> tuple[list["Step"], list[int]]:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from ops.runtime.acts import fixed, heard_by
 from opserve.dtypes import Array
 
 MOST_BYTES = 1 << 30
@@ -43,9 +44,13 @@ class Packings:
             owner, own = self.borrowed[value]
             return owner.get(own, needed, pack, w, *args)
         key = (value, pack, args)
-        if (packed := self._kept.get(key)) is None and (needed or (2 * w.nbytes <= _Room.free and not self._is_large)):
-            packed = pack(w, *args)
-            if packed.nbytes <= _Room.free and self._kept.setdefault(key, packed) is packed:
-                _Room.free -= packed.nbytes
-                weakref.finalize(self, _give_back, packed.nbytes)
-        return packed
+        if (packed := self._kept.get(key)) is None:
+            if not needed and (2 * w.nbytes > _Room.free or self._is_large):
+                return None
+            with heard_by(None):
+                packed = pack(w, *args)
+            if packed.nbytes > _Room.free or self._kept.setdefault(key, packed) is not packed:
+                return packed
+            _Room.free -= packed.nbytes
+            weakref.finalize(self, _give_back, packed.nbytes)
+        return fixed(packed) if packed.ndim else packed

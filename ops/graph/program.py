@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ops.core.errors import FAILURES, OpError
 from ops.core.schema import Op
 from ops.core.spec import Shape, Spec
@@ -14,8 +16,11 @@ from ops.formula.loop import Loop
 from ops.graph.fusion import grouped, loop_of, takeovers_of
 from ops.graph.graph import Origin
 from ops.graph.lifetimes import Lifetimes
+from ops.graph.replaying import Replayer
 from ops.graph.trace import Step
+from ops.runtime.acts import fresh, heard_by, reshape
 from ops.runtime.budget import checkpoint
+from ops.runtime.recording import Recorder
 from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]
@@ -40,6 +45,7 @@ class Instruction(NamedTuple):
     frees: list[int]
     origin: Origin
     """Blank for a loop of several nodes, none of which can fail."""
+    replays: bool
 
 
 class Program:
@@ -89,16 +95,20 @@ class Program:
                 else:
                     self._loops.append((loop, any(specs[value].shape == call.shape for value in sources)))
                 reads, origin = sources, origin if len(group) == 1 else Origin()
+                replays = not extent_of(call.formula).is_opaque
                 scratch.append(loop.scratch_bytes())
                 kernels.append(loop.kernel)
             else:
                 reshapes = optimisations.fold and call.op.reshapes
                 run = overwriting = _reshaping(call.outputs[0].shape) if reshapes else call.array_kernel
+                replays = reshapes or call.replays
                 scratch.append(call.scratch)
             register.update(zip(writes, itertools.count(count)))
             count += len(writes)
             frees = [register[x] for x in (*reads, *writes) if x is not None and last_use.get(x, time) == time]
-            self._instructions.append(Instruction(run, overwriting, [register[x] for x in reads], frees, origin))
+            self._instructions.append(
+                Instruction(run, overwriting, [register[x] for x in reads], frees, origin, replays)
+            )
             written.append(writes)
         self._results = [register[value] for value in results]
         self.methods = [(step.call.op.name, step.call.method.name) for step in steps if step.call.method]
@@ -108,6 +118,8 @@ class Program:
         self.work = sum(step.call.work for step in steps)
         self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""
+        may_pay = Replayer.may_pay(len(self), sum(specs[x].nbytes for x in inputs), self.memory)
+        self._replayer = Replayer(len(self)) if may_pay and optimisations.reuse else None
 
     def __len__(self) -> int:
         return len(self._instructions)
@@ -119,7 +131,7 @@ class Program:
         if len(self._loops) < len(self) or not shaped.isdisjoint(self._results):
             return None
         program = copy.copy(self)
-        program._instructions = []
+        program._instructions, program._replayer = [], None
         for instruction, (loop, has_shaped_source) in zip(self._instructions, self._loops, strict=True):
             run = loop.for_any_shape(shape)
             if run is None or not has_shaped_source or not shaped.isdisjoint(instruction.reads):
@@ -128,9 +140,30 @@ class Program:
         return program
 
     def run(self, arrays: Sequence[Array], overwrite: bool = False) -> list[Array]:
+        if self._replayer:
+            return self._replayer.run(lambda: self._run(arrays, overwrite), self.recorded, arrays)
+        return self._run(arrays, overwrite)
+
+    def recorded(self, arrays: Sequence[Array]) -> tuple[Recorder, list[Array], list[Array]]:
+        """Run on copies of contiguous arrays, under a recorder. Gives that, the copies and the results."""
+        recorder = Recorder(self._constants)
+        with heard_by(recorder):
+            copies = [fresh(np.ndarray(x.shape, x.dtype, bytearray(x.tobytes()), 0, x.strides)) for x in arrays]
+        registers: list[Any] = [*copies, *self._constants]
+        for run, _, reads, frees, origin, replays in self._instructions:
+            checkpoint()
+            try:
+                registers += recorder.step(run, [registers[k] for k in reads], replays, origin.blame)
+            except OpError as error:
+                raise origin.blame(error)  # noqa: B904
+            for index in frees:
+                registers[index] = None
+        return recorder, copies, [registers[k] for k in self._results]
+
+    def _run(self, arrays: Sequence[Array], overwrite: bool) -> list[Array]:
         registers: list[Any] = [*arrays, *self._constants]
         fetch = registers.__getitem__
-        for run, run_overwriting, reads, frees, origin in self._instructions:
+        for run, run_overwriting, reads, frees, origin, _ in self._instructions:
             checkpoint()
             try:
                 registers += (run_overwriting if overwrite else run)([*map(fetch, reads)])
@@ -149,7 +182,7 @@ def _explaining(op: Op, run: Run, arrays: list[Any]) -> list[Array]:
 
 
 def _reshaping(shape: Shape) -> Run:
-    return lambda arrays: [arrays[0].reshape(shape)]
+    return lambda arrays: [reshape(arrays[0], *shape)]
 
 
 def _sealed(constant: Array) -> Array:

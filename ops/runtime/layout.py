@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ops.core.spec import Shape, Spec
+from ops.runtime.acts import assign, fresh
 from opserve.dtypes import Array, DType
 
-_LINE = 64
+LINE = 64
 _ALIGNED_FROM = 64 << 10
 
 
@@ -39,13 +40,18 @@ def shared_order(arrays: Sequence[Array], shape: Shape) -> Sequence[int]:
 
 def _on_a_line(shape: Sequence[int], dtype: DType) -> Array:
     """A vector that straddles two lines of the cache takes twice as long to load or store."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _LINE)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % LINE)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """`np.empty`, but a large array starts on a line of the cache."""
-    return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < _ALIGNED_FROM else _on_a_line(shape, dtype)
+    return fresh((np.empty if math.prod(shape) * dtype.itemsize < _ALIGNED_FROM else _on_a_line)(shape, dtype))
+
+
+def zeros(shape: Shape, dtype: DType) -> Array:
+    assign(result := empty(shape, dtype), 0)
+    return result
 
 
 def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
@@ -58,13 +64,12 @@ def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
 
 
 def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
-    return allocator(Spec(dtype, shape), order)()
+    return fresh(allocator(Spec(dtype, shape), order)())
 
 
 def aligned(x: Array) -> Array:
     """A copy in C order that starts on a line of the cache, whatever its size."""
-    copy = _on_a_line(x.shape, x.dtype)
-    copy[...] = x
+    assign(copy := fresh(_on_a_line(x.shape, x.dtype)), x)
     return copy
 
 

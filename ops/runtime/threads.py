@@ -3,11 +3,14 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
+
+from ops.runtime.acts import listener
 
 Item = TypeVar("Item")
 
@@ -75,6 +78,10 @@ def set_thread_count(count: int) -> None:
 
 def share(work: Callable[[Iterator[Item]], None], items: Sequence[Item], threads: int) -> None:
     """Run `work` on several threads, each drawing from one iterator, so that a busy core takes fewer items."""
+    if heard := listener.get():
+        edges = [len(items) * k // threads for k in range(threads + 1)]
+        heard.abreast([functools.partial(work, iter(items[a:b])) for a, b in itertools.pairwise(edges) if a < b])
+        return
     remaining = iter(items)
     parts = [_Help(functools.partial(contextvars.copy_context().run, work, remaining)) for _ in range(threads - 1)]
     _pool.grow_to(max(threads - 1, _count))

@@ -31,7 +31,8 @@ from ops.library.convolution.window import (
 )
 from ops.library.linalg.multiplying import multiply_into
 from ops.library.linalg.panels import by_panels
-from ops.runtime.layout import aligned, allocate, cuts, empty
+from ops.runtime.acts import assign, contiguous, copy_of, do, reshape
+from ops.runtime.layout import aligned, allocate, cuts, empty, zeros
 from ops.runtime.parallel import divide
 from opserve.dtypes import FLOAT64
 
@@ -53,7 +54,7 @@ def _split(x: Array, group: int) -> Array:
 
 def _joined(x: Array) -> Array:
     group, batch, *spatial, channels = x.shape
-    return x.transpose(1, 0, -1, *range(2, x.ndim - 1)).reshape(batch, group * channels, *spatial)
+    return reshape(x.transpose(1, 0, -1, *range(2, x.ndim - 1)), batch, group * channels, *spatial)
 
 
 def _matrices(w: Array, group: int, channels_inmost: bool, flipped: bool = False) -> Array:
@@ -62,7 +63,7 @@ def _matrices(w: Array, group: int, channels_inmost: bool, flipped: bool = False
     if flipped:
         filters = np.flip(filters, tuple(range(3, filters.ndim))).swapaxes(1, 2)
     cells = filters.transpose(0, 1, *range(3, filters.ndim), 2) if channels_inmost else filters
-    return np.ascontiguousarray(cells).reshape(*cells.shape[:2], -1)
+    return contiguous(cells).reshape(*cells.shape[:2], -1)
 
 
 def _by_depth(w: Array, group: int, channels_inmost: bool, flipped: bool) -> Array:
@@ -72,9 +73,9 @@ def _by_depth(w: Array, group: int, channels_inmost: bool, flipped: bool) -> Arr
 
 def _product(left: Array, right: Array, out: Array) -> None:
     # matmul leaves BLAS for a slow loop when a vector is broadcast, or there is nothing to sum.
-    left = left.copy() if 0 in left.strides[1:] else left
+    left = copy_of(left) if 0 in left.strides[1:] else left
     if left.shape[-1] == 1:
-        np.multiply(left, right, out=out)
+        do(np.multiply, left, right, out)
     else:
         multiply_into(out, left, right)
 
@@ -102,7 +103,7 @@ class Unfolding:
 
     def zeros(self, sizes: Shape, like: Array) -> Array:
         image = new_image((*self.positions[:2], *sizes, self.cell[0]), like.dtype, self.planar)
-        image[...] = 0
+        assign(image, 0)
         return image
 
     def windows(self, x: Array) -> Array:
@@ -138,18 +139,18 @@ class Unfolding:
         for index, buffer, matrix in self.pieces(windows, indices):
             piece = windows[index]
             if self.pointwise:
-                yield index, piece.reshape(matrix.shape)
+                yield index, reshape(piece, *matrix.shape)
                 continue
             if self.planar:
                 copied(piece, out=buffer)
             else:
                 for part in [(...,)] if self.channels_inmost else self.disjoint_parts(piece):
-                    buffer[part] = piece[part]
+                    assign(buffer[part], piece[part])
             yield index, matrix
 
 
 def _rows(piece: Array) -> Array:
-    return piece.reshape(len(piece), -1, piece.shape[-1])
+    return reshape(piece, len(piece), -1, piece.shape[-1])
 
 
 def _multiplier(
@@ -172,7 +173,7 @@ def _multiplier(
 
     def multiply(left: Array, groups: slice, out: Array) -> None:
         if with_panels := by_panels(left, Spec(w.dtype, (len(w), unfolding.depth)), panel_packer, to_features):
-            out[...] = with_panels(left, matrices()[0])
+            assign(out, with_panels(left, matrices()[0]))
         else:
             _product(left, factor()[groups], out)
 
@@ -193,7 +194,7 @@ def channel_mixer(source: Spec, w_shape: Shape, packed: Packer, transposed: bool
             return channels_first(with_panels(image, weights))
         weights = packed(_by_depth, w, 1, False, False)[0] if repacks else weights if transposed else weights.T
         y, images = new_image(shape, x.dtype, planar), shape[:1] if planar else ()
-        _product(image.reshape(*images, -1, inputs), weights, y.reshape(*images, -1, outputs))
+        _product(reshape(image, *images, -1, inputs), weights, y.reshape(*images, -1, outputs))
         return channels_first(y)
 
     return mix
@@ -240,18 +241,22 @@ def _windows_overlap(axes: Window) -> bool:
     return any((axis.kernel - 1) * axis.dilation >= axis.stride and axis.windows > 1 for axis in axes)
 
 
+def _taps_as_channels(w: Array) -> Array:
+    return np.moveaxis(w, -1, 2).reshape(len(w), -1, *w.shape[2:-1], 1)
+
+
 def spread(y: Array, w: Array, packed: Packer, axes: Window, group: int, threads: int) -> Array:
     """The adjoint of `convolve` in x: each element of `y` adds its filter to its window."""
     if not spreads_in_two_steps(w.shape, axes, group):
         x = _spread(y, w, packed, Unfolding(y, w.shape, axes, group, packed.is_stored), threads)
-        return x.copy("K") if any(axis.covered > axis.size for axis in axes) else x
+        return copy_of(x, "K") if any(axis.covered > axis.size for axis in axes) else x
     # The taps of the last axis first stay apart, as channels.
     *others, last = axes
-    filters = np.moveaxis(w, -1, 2).reshape(len(w), -1, *w.shape[2:-1], 1)
+    filters = packed(_taps_as_channels, w)
     first_axes = (*others, Axis(last.windows, 1, 1, 1, 0, 0, last.windows))
     by_tap = _spread(y, filters, Packer(), Unfolding(y, filters.shape, first_axes, 1, planar=True), threads)
     by_tap = by_tap.reshape(len(y), w.shape[1], last.kernel, *by_tap.shape[2:])
-    x = np.zeros((len(y), w.shape[1], *(axis.size for axis in axes)), y.dtype)
+    x = zeros((len(y), w.shape[1], *(axis.size for axis in axes)), y.dtype)
     for tap in range(last.kernel):
         windows, cells = last.reach(tap)
         added(x[..., cells], by_tap[:, :, tap, ..., windows], out=x[..., cells])
@@ -271,7 +276,7 @@ def _spread(y: Array, w: Array, packed: Packer, unfolding: Unfolding, threads: i
             multiply(_rows(features[index]), index[0], matrix)
             piece = windows[index]
             if not _windows_overlap(axes):
-                piece[...] = buffer
+                assign(piece, buffer)
                 continue
             for part in unfolding.disjoint_parts(piece):
                 added(piece[part], buffer[part], out=piece[part])

@@ -11,6 +11,7 @@ from ops.core.methods import Method, Packer, Setting
 from ops.formula.loop import scratch_of_rows
 from ops.library.convolution import columns, depthwise, ties, winograd
 from ops.library.convolution.window import Window, is_pointwise, window_counts
+from ops.runtime.acts import do
 from ops.runtime.parallel import most_threads, threads_for
 from opserve.dtypes import FLOAT32, widened
 
@@ -61,6 +62,10 @@ class Convolution(NamedTuple):
     def method(self, dtype: DType, setting: Setting) -> Method:
         """The way to compute the result from the source, the filters and perhaps a bias."""
         packed = setting.stored.get(1, Packer())
+        # Some choices depend on the numbers in the filters.
+        return self._method(dtype, setting, packed)._replace(replays=packed.is_stored)
+
+    def _method(self, dtype: DType, setting: Setting, packed: Packer) -> Method:
         if not self.flops:
             return _with_bias(Method("zeros", lambda source, _: np.zeros(self.result, source.dtype)))
         # A formula treats every window alike, so its ties are exact as they are.
@@ -87,7 +92,7 @@ class Convolution(NamedTuple):
     def _with_exact_ties(self, method: Method) -> Method:
         def kernel(source: Array, w: Array) -> Array:
             result = method.kernel(source, w)
-            ties.unify(source, result, self.axes, self.group, self.transposed)
+            do(ties.unify, source, result, self.axes, self.group, self.transposed)
             return result
 
         windows = self.group * math.prod(self.result) // self.result[1]
@@ -141,18 +146,21 @@ class Convolution(NamedTuple):
     def _winograd(self, packed: Packer, source: Array, w: Array) -> Array:
         filters, axes = packed(winograd.pack, w, self.transposed), self._mirror if self.transposed else self.axes
         result = winograd.convolve(source, filters, axes, threads_for(self.flops))
-        # Only the direct sum tells an infinity from NaN, and it overflows later.
+        do(self._mend_infinities, packed, source, w, result)
+        return result
+
+    def _mend_infinities(self, packed: Packer, source: Array, w: Array, result: Array) -> None:
+        """Only the direct sum tells an infinity from NaN, and it overflows later."""
         flat = result.ravel("K")
         if not math.isfinite(flat.dot(flat)):
             np.copyto(result, self._columns(packed, source, w), where=~np.isfinite(result))
-        return result
 
 
 def _with_bias(method: Method) -> Method:
     def kernel(source: Array, w: Array, bias: Array | None = None) -> Array:
         result = method.kernel(source, w)
         if bias is not None:
-            result += bias.reshape(-1, *[1] * (result.ndim - 2))
+            do(np.add, result, bias.reshape(-1, *[1] * (result.ndim - 2)), result)
         return result
 
     return method._replace(kernel=kernel, bias=2)

@@ -20,6 +20,7 @@ from ops.library.convolution.window import (
     window_counts,
     window_view,
 )
+from ops.runtime.acts import assign, fixed
 from ops.runtime.layout import aligned, cuts
 from opserve.dtypes import FLOAT64
 
@@ -76,7 +77,7 @@ def _joined(x: Array, axes: Window) -> Array:
 def convolve(x: Array, filters: Array, axes: Window, bias: Array | None = None) -> Array:
     """`filters` is packed."""
     windows, rank = _windows(x, axes), len(axes)
-    addend = np.zeros((), x.dtype) if bias is None else bias.reshape(-1, *[1] * rank)
+    addend = fixed(np.zeros((), x.dtype)) if bias is None else bias.reshape(-1, *[1] * rank)
     if not _joins_rows(x, axes):
         return channels_first(_weighted_sum(windows, filters, addend, rank=rank).reshape(windows.shape[: x.ndim]))
     y = new_image((len(x), axes[0].windows, axes[1].extent, x.shape[1]), x.dtype, planar=True)[:, :, : axes[1].windows]
@@ -98,11 +99,11 @@ def spread(y: Array, filters: Array, axes: Window) -> Array:
     """The adjoint of `convolve` in x. The cells of each phase of the stride gather from `y` with their own taps."""
     if all(axis.stride == 1 for axis in axes):
         return convolve(y, np.flip(filters, tuple(range(1, filters.ndim))), tuple(axis.mirrored() for axis in axes))
-    planar, rank, zero = is_planar(y), len(axes), np.zeros((), y.dtype)
+    planar, rank, zero = is_planar(y), len(axes), fixed(np.zeros((), y.dtype))
     x = new_image((len(y), *(axis.size for axis in axes), y.shape[1]), y.dtype, planar)
     whole, parts = phases(axes)
     if len(parts) < math.prod(min(axis.stride, axis.size) for axis in axes):
-        x[...] = 0
+        assign(x, 0)
     features = padded(channels_last(y), whole, planar)
     for cells, taps, skipped, gathering in parts:
         out = x[:, *cells, :, *[None] * rank]

@@ -66,7 +66,7 @@ def _costs(finds_places: bool) -> dict[str, Any]:
         size, taps = largest(first, attrs), max(min(axis.kernel, axis.size) for axis in axes)
         return 48 * (size + max(window_counts(axes))) + scratch_of_rows(size * taps, taps)
 
-    return {"flops": flops, "work": work, "scratch": scratch}
+    return {"flops": flops, "work": work, "scratch": scratch, "replays": True}
 
 
 def _samples(draw: Draw, flag: str, output_count: int | None = None) -> Sample:

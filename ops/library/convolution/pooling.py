@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from ops import Array, DType, Values, checkpoint
 from ops.formula import fused
 from ops.library.convolution.window import Axis, Index, Window, added
+from ops.runtime.acts import assign, fixed
 from ops.runtime.layout import allocate, memory_order
 from opserve.dtypes import FLOAT64, FLOATS, INT64
 
@@ -49,7 +50,7 @@ def _resized(x: Array, position: int, size: int, dtype: DType) -> Array:
 
 
 def _numbers(taps: slice, axis: Axis) -> Array:
-    return np.arange(taps.start, taps.stop, dtype=np.int32 if axis.kernel < 2**31 else INT64)
+    return fixed(np.arange(taps.start, taps.stop, dtype=np.int32 if axis.kernel < 2**31 else INT64))
 
 
 def _reduced(
@@ -65,7 +66,7 @@ def _reduced(
         outputs = [y[*lead, windows, ..., None] for y in results]
         if taps.start == taps.stop:
             for out, value in zip(outputs, empty, strict=True):
-                out[...] = value
+                assign(out, value)
             continue
         count, length, step = windows.stop - windows.start, taps.stop - taps.start, x.strides[position]
         shape, strides = [*x.shape, length], [*x.strides, axis.dilation * step if length > 1 else 0]
@@ -148,7 +149,7 @@ def spread_to_maxima(dy: Array, chosen: Sequence[Array], axes: Window) -> Array:
     """The adjoint of taking the cells that `choices` found."""
     for position, (axis, first) in enumerate(zip(axes, chosen, strict=True), 2):
         dx = _resized(first, position, axis.size, dy.dtype)
-        dx[...] = 0
+        assign(dx, 0)
         for windows, cells, taps in _passes(axis, position):
             numbers = _numbers(taps, axis).reshape(-1, *[1] * (dy.ndim - 1 - position))
             _added_where_chosen(dx[cells], dy[windows], first[windows], numbers, out=dx[cells])
@@ -167,7 +168,7 @@ def spread_sums(y: Array, axes: Window) -> Array:
     """The adjoint of `sums`."""
     for position, axis in reversed(_shrinking_first(axes)):
         x = _resized(y, position, axis.size, FLOAT64 if min(axis.kernel, axis.windows) > _LONG_SUM else y.dtype)
-        x[...] = 0
+        assign(x, 0)
         for windows, cells, _ in _passes(axis, position):
             added(x[cells], y[windows], out=x[cells])
         y = x
@@ -188,4 +189,4 @@ def cell_counts(axes: Window, with_padding: bool, dtype: DType) -> Array:
         first, stop = (-((starts - edge) // axis.dilation) for edge in (low, high))
         inside = np.minimum(stop, axis.kernel) - np.maximum(first, 0)
         counts = np.multiply.outer(counts, np.maximum(inside, 1).astype(dtype))
-    return counts
+    return fixed(counts)

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ops import Array, Draw, DType, Ints, Shape, Values, require
 from ops.formula import fused
+from ops.runtime.acts import assign
 from ops.runtime.layout import empty
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -191,8 +192,8 @@ def padded(image: Array, axes: Window, planar: bool) -> Array:
     lead = image.shape[: -len(axes) - 1]
     result = new_image((*lead, *[axis.extent for axis in axes], image.shape[-1]), image.dtype, planar)
     for border in borders:
-        result[border] = 0
-    result[outer] = image[inner]
+        assign(result[border], 0)
+    assign(result[outer], image[inner])
     return result
 
 

@@ -24,6 +24,7 @@ from ops.library.convolution.window import (
     window_counts,
 )
 from ops.runtime import blas
+from ops.runtime.acts import copy_of, do
 from ops.runtime.layout import cuts, empty
 from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
@@ -124,7 +125,7 @@ def _multiplied(tiles: Array, filters: Array, planar: bool) -> Array:
 
     def multiply(points: slice) -> None:
         for part in parts:
-            np.matmul(rows[points, :, part], filters[points], out=out[points, :, part])
+            do(np.matmul, rows[points, :, part], filters[points], out[points, :, part])
 
     for_each(multiply, even_slices(_POINTS, threads), threads)
     return products
@@ -152,4 +153,4 @@ def convolve(x: Array, filters: Array, axes: Window, threads: int) -> Array:
     tiles = len(x) * down * across
     count = max(-(-tiles // _tiles_at_once((outputs, x.shape[1]))), threads if tiles > outputs else 1)
     for_each(fill, cuts((len(x), down), -(-len(x) * down // count), keepdims=True), threads)
-    return channels_first(y[:, :height, :width].copy("K") if height % 2 or width % 2 else y)
+    return channels_first(copy_of(y[:, :height, :width], "K") if height % 2 or width % 2 else y)

@@ -117,8 +117,8 @@ def _gemm_method(
     if not is_layer or alpha != 1 or transA or a.ndim != 2 or a.dtype not in (FLOAT32, FLOAT64):
         return None
     if product := by_panels(a, b, setting.stored.get(1), transB):
-        return Method("panels", lambda a, b, _: product(a, b), 4 * a.shape[0] * max(b.shape), bias=2)
-    return Method("whole", lambda a, b, _: multiply(a, b.T if transB else b), bias=2)
+        return Method("panels", lambda a, b, _: product(a, b), 4 * a.shape[0] * max(b.shape), bias=2, replays=True)
+    return Method("whole", lambda a, b, _: multiply(a, b.T if transB else b), bias=2, replays=True)
 
 
 @op(
@@ -131,6 +131,7 @@ def _gemm_method(
     work=lambda a, b, c, **attrs: _gemm_product(a, b, c, **attrs).work(a.dtype),
     scratch=_gemm_scratch,
     bilinear=(0, 1),
+    replays=True,
     method=_gemm_method,
     gradient=_gemm_gradient,
     batch=Batching(_gemm_stack, _gemm_lanes),
@@ -196,6 +197,7 @@ def _weights_stack(call: Stack) -> Lazy:
         alike(call, "Gemm", I(0), GO(0)),
     ],
     bilinear=(0, 1),
+    replays=True,
     batch=Batching(_weights_stack),
     gradient_of="Gemm",
 )

@@ -14,6 +14,7 @@ from ops.core.spec import broadcast_shape, require_shape
 from ops.library.linalg.multiplying import multiply, multiply_into_shape, product_scratch, product_work
 from ops.library.linalg.panels import by_panels
 from ops.library.linalg.stacking import Matrices, product_lanes, stacked_product
+from ops.runtime.acts import made
 from opserve.dtypes import FLOATS, WIDE_INTEGERS
 
 _TINY = 1 << 15
@@ -116,7 +117,7 @@ def _lanes_of_gradient(call: Site, operand: int) -> list[Lane]:
 
 def _method(setting: Setting, a: Spec, b: Spec, *, transposed: bool = False) -> Method | None:
     if product := by_panels(a, b, setting.stored.get(1), transposed):
-        return Method("panels", product, 4 * a.size // a.shape[-1] * max(b.shape))
+        return Method("panels", product, 4 * a.size // a.shape[-1] * max(b.shape), replays=True)
     # For small matrices, the checks that choose a way take longer than the product.
     if (
         a.ndim > 1
@@ -124,7 +125,8 @@ def _method(setting: Setting, a: Spec, b: Spec, *, transposed: bool = False) -> 
         and a.dtype in FLOATS
         and a.shape[-2] * math.prod(b.shape[-2:]) <= _TINY
     ):
-        return Method("one call", (lambda a, b: a @ b.mT) if transposed else np.matmul) if b.ndim > 1 else None
+        kernel = (lambda a, b: made(np.matmul, a, b.mT)) if transposed else functools.partial(made, np.matmul)
+        return Method("one call", kernel, replays=True) if b.ndim > 1 else None
     return None
 
 
@@ -137,6 +139,7 @@ def _method(setting: Setting, a: Spec, b: Spec, *, transposed: bool = False) -> 
     work=lambda a, b: product_of(a.shape, b.shape).work(a.dtype),
     scratch=product_scratch,
     bilinear=(0, 1),
+    replays=True,
     method=lambda setting, a, b: _method(setting, a, b),
     gradient=_gradient,
     batch=Batching(
@@ -171,6 +174,7 @@ def _checked(a: Shape, b: Shape, dy: Spec) -> Product:
     work=lambda dy, b, *, shape: product_of(shape, b.shape).work(b.dtype),
     scratch=product_scratch,
     bilinear=(0, 1),
+    replays=True,
     method=lambda setting, dy, b, *, shape: (
         _method(setting, dy, b, transposed=True) if dy.shape[:-1] == shape[:-1] and b.ndim > 1 else None
     ),
@@ -194,6 +198,7 @@ def matmul_gradient_a(dy: Array, b: Array, *, shape: Ints) -> Array:
     work=lambda a, dy, *, shape: product_of(a.shape, shape).work(a.dtype),
     scratch=product_scratch,
     bilinear=(0, 1),
+    replays=True,
     gradient=_gradient_of_db,
     batch=Batching(_stack_of_db, lambda call: _lanes_of_gradient(call, 1)),
     gradient_of="MatMul",

@@ -6,6 +6,8 @@ import numpy as np
 
 from ops import Array, DType, Shape, Spec
 from ops.runtime import blas
+from ops.runtime.acts import assign, contiguous, copy_of, do, made, reshape
+from ops.runtime.layout import empty
 from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT64, FLOATS
 
@@ -38,26 +40,26 @@ def for_blas(matrices: Array) -> Array:
     if matrices.flags.forc and matrices.flags.aligned:
         return matrices
     steps = [stride for stride, size in zip(matrices.strides[-2:], matrices.shape[-2:], strict=True) if size > 1]
-    return matrices if matrices.flags.aligned and min(steps, default=0) == matrices.itemsize else matrices.copy()
+    return matrices if matrices.flags.aligned and min(steps, default=0) == matrices.itemsize else copy_of(matrices)
 
 
 def multiply(a: Array, b: Array) -> Array:
     """`a @ b` for operands of rank 2 or more."""
     if a.shape[-1] == 1:
-        return np.asarray(a * b)
+        return made(np.multiply, a, b)
     if a.ndim > 2 and math.prod(b.shape[:-2]) == 1:
-        stacked = multiply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b.reshape(b.shape[-2:]))
+        stacked = multiply(reshape(a, math.prod(a.shape[:-1]), a.shape[-1]), b.reshape(b.shape[-2:]))
         return stacked.reshape((1,) * (b.ndim - a.ndim) + a.shape[:-1] + b.shape[-1:])
     if a.dtype.kind != "f":
         # NumPy's own loop runs along the rows of `a` and the columns of `b`.
         return np.asarray(np.ascontiguousarray(a) @ np.ascontiguousarray(b.mT).mT)
     a, b = for_blas(a), for_blas(b)
     if a.size * b.size <= blas.UNPACKED:
-        return np.asarray(a @ b)
+        return made(np.matmul, a, b)
     if a.ndim > 2 and a.shape[-2] <= _NARROW < b.shape[-1] // 2 and a.strides[-2] == a.itemsize < b.strides[-2]:
         return multiply(b.mT, a.mT).mT  # The small operand goes last. This is the gradient of attention's keys.
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    multiply_into(out := np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype), a, b)
+    multiply_into(out := empty((*batch, a.shape[-2], b.shape[-1]), a.dtype), a, b)
     return out
 
 
@@ -92,12 +94,12 @@ def _on_one_thread(out: Array, a: Array, b: Array) -> None:
             out, b = out[:, whole:], b[:, whole:]
         elif columns > 1 and depth <= _LONGEST_SUM and depth * columns <= _most_unpacked(b):
             height = blas.UNPACKED // (depth * columns * TILE_ROWS) * TILE_ROWS
-            whole, b = rows - rows % height, np.ascontiguousarray(b)
+            whole, b = rows - rows % height, contiguous(b)
             blocks, target = (x[..., :whole, :].reshape(*x.shape[:-2], -1, height, x.shape[-1]) for x in (a, out))
-            np.matmul(blocks, b[..., None, :, :], out=target)
+            do(np.matmul, blocks, b[..., None, :, :], target)
             out, a = out[..., whole:, :], a[..., whole:, :]
     if out.size:
-        np.matmul(a, b, out=out)
+        do(np.matmul, a, b, out)
 
 
 def _most_unpacked(b: Array) -> int:
@@ -115,16 +117,16 @@ def _in_blocks(out: Array, a: Array, b: Array, width: int) -> None:
     blocks, target = (x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (b, out))
     first, *others = even_slices(len(b), -(-len(b) // min(blas.UNPACKED // (len(a) * width), _LONGEST_SUM)))
     if b.strides[1] == b.itemsize:
-        np.matmul(a[:, first], blocks[:, first], out=target)
+        do(np.matmul, a[:, first], blocks[:, first], target)
         for part in others:
-            target += a[:, part] @ blocks[:, part]
+            do(np.add, target, made(np.matmul, a[:, part], blocks[:, part]), target)
         return
     # The transposed product reads the blocks along their rows.
-    blocks, columns = blocks.mT, a.T.copy()
-    total = blocks[..., first] @ columns[first]
+    blocks, columns = blocks.mT, copy_of(a.T)
+    total = made(np.matmul, blocks[..., first], columns[first])
     for part in others:
-        total += blocks[..., part] @ columns[part]
-    target[...] = total.mT
+        do(np.add, total, made(np.matmul, blocks[..., part], columns[part]), total)
+    assign(target, total.mT)
 
 
 def multiply_into_shape(a: Array, b: Array, shape: Shape) -> Array:
@@ -141,6 +143,6 @@ def multiply_into_shape(a: Array, b: Array, shape: Shape) -> Array:
     if summed:
         kept = [axis for axis in range(rank - 2) if axis not in summed]
         depth = math.prod(a.shape[axis] for axis in summed) * a.shape[-1]
-        a = a.transpose(*kept, -2, *summed, -1).reshape(*[a.shape[axis] for axis in kept], a.shape[-2], depth)
-        b = b.transpose(*kept, *summed, -2, -1).reshape(*[b.shape[axis] for axis in kept], depth, b.shape[-1])
+        a = reshape(a.transpose(*kept, -2, *summed, -1), *[a.shape[axis] for axis in kept], a.shape[-2], depth)
+        b = reshape(b.transpose(*kept, *summed, -2, -1), *[b.shape[axis] for axis in kept], depth, b.shape[-1])
     return multiply(a, b).reshape(shape)

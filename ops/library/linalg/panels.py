@@ -9,6 +9,8 @@ from ops import Array, Tensor
 from ops.core.methods import Packer
 from ops.library.linalg.multiplying import TILE_ROWS, for_blas, multiply
 from ops.runtime import blas
+from ops.runtime.acts import do, fresh, reshape
+from ops.runtime.layout import empty
 from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
@@ -38,23 +40,23 @@ def _fill(out: Array, a: Array, panels: Array) -> None:
     height = blas.UNPACKED // (depth * _WIDTH * TILE_ROWS) * TILE_ROWS
     if whole := rows - rows % height:
         blocks = out[:, :whole].reshape(len(out), -1, height, out.shape[2])
-        np.matmul(a[:whole].reshape(-1, height, depth), panels[:, None], out=blocks)
+        do(np.matmul, a[:whole].reshape(-1, height, depth), panels[:, None], blocks)
     if whole < rows:
-        np.matmul(a[whole:], panels, out=out[:, whole:])
+        do(np.matmul, a[whole:], panels, out[:, whole:])
 
 
 def _product(a: Array, panels: Array, columns: int, depths: list[slice], threads: int) -> Array:
     whole = columns // _WIDTH
     jobs = even_slices(whole, threads) + [slice(whole, whole + 1)] * (whole < len(panels))
-    out = np.empty((len(a), columns), FLOAT32)
+    out = empty((len(a), columns), FLOAT32)
 
     def fill(some: slice) -> None:
         width = min(_WIDTH, columns - some.start * _WIDTH)
         target = out[:, some.start * _WIDTH : some.stop * _WIDTH].reshape(len(a), -1, width).swapaxes(0, 1)
         _fill(target, a[:, depths[0]], panels[some, depths[0], :width])
         for part in depths[1:]:
-            _fill(more := np.empty_like(target), a[:, part], panels[some, part, :width])
-            target += more
+            _fill(more := fresh(np.empty_like(target)), a[:, part], panels[some, part, :width])
+            do(np.add, target, more, target)
 
     if len(jobs) == 1:
         fill(jobs[0])
@@ -76,6 +78,6 @@ def by_panels(a: Tensor, w: Tensor, packer: Packer | None, transposed: bool) -> 
     def product(a: Array, w: Array) -> Array:
         if (panels := packer.if_there_is_room(_panels, w, transposed)) is None:
             return multiply(a, w.T if transposed else w)
-        return _product(for_blas(a.reshape(rows, depth)), panels, columns, depths, threads_for(work)).reshape(shape)
+        return _product(for_blas(reshape(a, rows, depth)), panels, columns, depths, threads_for(work)).reshape(shape)
 
     return product

@@ -12,7 +12,7 @@ from ops.core.spec import checked_axes
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, listed
 from opserve.dtypes import ALL
 
-VIEW: dict[str, Any] = {"types": {"T": ALL}, "onnx": True, "view": True}
+VIEW: dict[str, Any] = {"types": {"T": ALL}, "onnx": True, "view": True, "replays": True}
 
 _IDENTITY: dict[str, Any] = {
     "types": {"T": ALL},

@@ -15,6 +15,8 @@ from ops.core.spec import checked_axes, checked_axis, require_shape
 from ops.library.adjoints import adjoint
 from ops.library.shape.arguments import LARGE_IMAGES, LARGE_TOKENS, checked_sizes, listed, with_size
 from ops.library.shape.reshaping import VIEW
+from ops.runtime.acts import assign, made
+from ops.runtime.layout import zeros
 from opserve.dtypes import ALL
 
 _BOUNDS = ["starts", "ends", "axes", "steps"]
@@ -74,16 +76,16 @@ def _slice_samples(draw: Draw) -> Sample:
 
 def _slice_method(_: Setting, data: Spec, *bounds: Any) -> Method:
     index = _index(_ranges(data.shape, *bounds))
-    return Method("view", lambda data, *_: data[index])
+    return Method("view", lambda data, *_: data[index], replays=True)
 
 
 def _slice_gradient_method(_: Setting, dy: Spec, *bounds: Any, shape: Ints) -> Method:
-    return Method("zeros", functools.partial(_placed, shape, _index(_ranges(shape, *bounds))))
+    return Method("zeros", functools.partial(_placed, shape, _index(_ranges(shape, *bounds))), replays=True)
 
 
 def _placed(shape: Shape, index: tuple[slice, ...], dy: Array, *_: object) -> Array:
-    dx = np.zeros(shape, dy.dtype)
-    dx[index] = dy
+    dx = zeros(shape, dy.dtype)
+    assign(dx[index] if index else dx, dy)
     return dx
 
 
@@ -177,6 +179,7 @@ def _concat_samples(draw: Draw) -> Sample:
     onnx=True,
     moves_data=True,
     shape=_concat_shape,
+    replays=True,
     scratch=lambda *_: 0,
     gradient=_concat_gradient,
     batch=along(axes="axis"),
@@ -191,7 +194,7 @@ def concat(*parts: Array, axis: int) -> Array:
     concat_result: The joined tensor.
     axis: The axis along which they are joined.
     """
-    return np.concatenate(parts, axis)
+    return made(np.concatenate, parts, axis)
 
 
 def _part_sizes(total: int, split: Array | None, num_outputs: int | None, output_count: int | None) -> Ints:

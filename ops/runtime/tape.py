@@ -1,0 +1,137 @@
+"""A recorded run, repeated on other data. All its arrays lie in one arena, so it allocates and decides nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.core.errors import OpError
+from ops.core.spec import Shape
+from ops.runtime.layout import empty
+from ops.runtime.parallel import for_each
+from opserve.dtypes import Array, DType
+
+_LARGEST_ARENA = 128 << 20
+_MOST_ARENAS = 4
+_BYTES_PER_ACT = 1024
+
+
+class Buffer:
+    __slots__ = ("size",)
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+
+class Act(NamedTuple):
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    blame: Callable[[OpError], Exception] | None = None
+
+
+class Abreast(NamedTuple):
+    parts: list[list["Act | Abreast"]]
+
+
+class Arenas:
+    """The few blocks of memory that all the tapes of a process take turns in. Only what they touch is resident."""
+
+    def __init__(self) -> None:
+        self.set_room(_MOST_ARENAS * _LARGEST_ARENA)
+
+    def set_room(self, room: int) -> None:
+        self.size = min(room, _LARGEST_ARENA)
+        self._unmade = [*range(min(room // _LARGEST_ARENA, _MOST_ARENAS) or 1)]
+        self._free: list[Array] = []
+
+    def take(self) -> Array | None:
+        try:
+            return self._free.pop()
+        except IndexError:
+            try:
+                self._unmade.pop()
+            except IndexError:
+                return None
+        return empty((self.size,), np.dtype(np.uint8))
+
+    def give(self, arena: Array) -> None:
+        self._free.append(arena)
+
+
+arenas = Arenas()
+
+
+class _Bound(NamedTuple):
+    """A tape in one arena."""
+
+    inputs: list[tuple[int, Array]]
+    acts: list[Act]
+    results: list[tuple[Array, bool]]
+    arena: Array
+
+
+def _play(acts: Sequence[Act]) -> None:
+    blame = None
+    try:
+        for function, args, blame in acts:  # noqa: B007
+            function(*args)
+    except OpError as error:
+        raise blame(error) if blame else error  # noqa: B904
+
+
+class Tape:
+    def __init__(
+        self,
+        acts: list[Act | Abreast],
+        inputs: Sequence[View | None],
+        results: Sequence[View | Array],
+        offsets: Mapping[Buffer, int],
+        size: int,
+    ) -> None:
+        self._acts, self._inputs, self._results, self._offsets = acts, inputs, results, offsets
+        self._bound: dict[int, _Bound] = {}
+        self.size = size
+        """The bytes that it needs of an arena."""
+        self.own_bytes = _MOST_ARENAS * _BYTES_PER_ACT * (len(acts) + len(offsets))
+
+    def _bind(self, arena: Array) -> _Bound:
+        views: dict[View, Array] = {}
+
+        def real(x: Any) -> Any:
+            if type(x) is not View:
+                return tuple(map(real, x)) if type(x) is tuple else x
+            if x not in views:
+                views[x] = np.ndarray(x.shape, x.dtype, arena, self._offsets[x.buffer] + x.offset, x.strides)
+            return views[x]
+
+        def bound(act: Act | Abreast) -> Act:
+            if isinstance(act, Act):
+                return act._replace(args=real(act.args))
+            return Act(for_each, (_play, [[*map(bound, part)] for part in act.parts], len(act.parts)))
+
+        inputs = [(position, real(view)) for position, view in enumerate(self._inputs) if view]
+        results = [(real(x), type(x) is View) for x in self._results]
+        return self._bound.setdefault(id(arena), _Bound(inputs, [*map(bound, self._acts)], results, arena))
+
+    def play(self, arrays: Sequence[Array], on_rubbish: bool = False) -> list[Array] | None:
+        """None if every arena is in use. `on_rubbish` first fills the arena, to show up a write that went unheard."""
+        if self.size > arenas.size or (arena := arenas.take()) is None:
+            return None
+        try:
+            inputs, acts, results, _ = self._bound.get(id(arena)) or self._bind(arena)
+            if on_rubbish:
+                arena[: self.size] = 0x7F
+            for position, view in inputs:
+                view[...] = arrays[position]
+            _play(acts)
+            return [x.copy("K") if is_in_arena else x for x, is_in_arena in results]
+        finally:
+            arenas.give(arena)
