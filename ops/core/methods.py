@@ -32,6 +32,8 @@ class Setting(NamedTuple):
     """By position, the inputs that are a model's weights."""
     ties_matter: bool = False
     """Whether a later step, or the caller, may compare elements of the result with each other."""
+    unread: frozenset[int] = frozenset()
+    """The outputs that nothing reads, whose numbers therefore do not matter."""
 
 
 class Method(NamedTuple):

@@ -24,6 +24,8 @@ MOST_STASHED = 4
 _CHEAP = 10
 # If one vector needs the careful side of a `rarely`, the next ones often do too, so this many skip the fast path.
 _CAREFUL_RUN = 4
+# The elements by which a loop that prefetches looks ahead.
+_AHEAD = 512
 
 
 class _Scope:
@@ -112,6 +114,8 @@ class Nest:
             return code.let(f"load i64, ptr {counter}")
 
         def advance(lanes: Lanes, escape: str | None) -> None:
+            for ahead in range(_AHEAD, _AHEAD + lanes.width, 16) if escape and self._pattern.prefetches else ():
+                self._prefetch(at(code.let(f"add nsw i64 {position()}, {ahead}")))
             visit(lanes, at(position()), escape)
             code.do(f"store i64 {code.let(f'add nsw i64 {position()}, {lanes.width}')}, ptr {counter}")
 
@@ -124,6 +128,12 @@ class Nest:
             limit = code.call("i64", "smin.i64", ("i64", ahead), ("i64", stop))
             with code.repeating(below(limit, 1)):
                 return advance(Lanes(code, narrow).first(code.let(f"sub i64 {limit}, {position()}")), None)
+
+    def _prefetch(self, pointers: Pointers) -> None:
+        """A prefetch never faults, so it may point past the end of an array."""
+        for pointer, step in zip(pointers, self._pattern.steps, strict=True):
+            if step == 1:
+                self._code.call("void", "prefetch.p0", ("ptr", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def _compute(self, targets: Sequence[Term], known: Container[Term], scope: _Scope, escape: str | None) -> None:
         if escape is None:

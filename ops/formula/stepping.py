@@ -1,6 +1,7 @@
 """A kernel run over one slice of its arrays after another, where each slice needs the results of the last."""
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,6 +15,7 @@ from ops.runtime.budget import checkpoint
 from opserve.dtypes import Array
 
 _MOST_ROUNDS_BETWEEN_CHECKPOINTS = 256
+_ELEMENTS_IN_THE_CACHE = 1 << 16
 
 
 def in_rounds(
@@ -32,7 +34,9 @@ def in_rounds(
     """
     arrays = (*inputs, *outputs)
     walk = walk_of(arrays, shape, range(len(shape)), ())
-    slot, table, parameters = kernel.slot(walk.pattern), walk.table(), kernel.parameters
+    # The gates of a round are many short runs of memory, taken in turns.
+    pattern = walk.pattern._replace(prefetches=math.prod(shape) > _ELEMENTS_IN_THE_CACHE)
+    slot, table, parameters = kernel.slot(pattern), walk.table(), kernel.parameters
     count = min(between_checkpoints, _MOST_ROUNDS_BETWEEN_CHECKPOINTS)
     for start in range(0, len(rounds), count):
         checkpoint()

@@ -32,6 +32,8 @@ class Pattern(NamedTuple):
     """For each array, whether it has one value for a whole row."""
     stashes: bool = False
     """Whether a row is short enough for one pass over it to store values for later passes."""
+    prefetches: bool = False
+    """Whether to ask for memory ahead of time, since the processor cannot guess what comes next."""
 
 
 class Walk(NamedTuple):

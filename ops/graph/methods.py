@@ -49,6 +49,7 @@ def with_methods(steps: Sequence[Step], results: Sequence[int], trace: Trace) ->
     if not any(step.call.op.method for step in steps):
         return steps
     compared, graph = _compared(steps, results), trace.graph
+    read = {*results, *(x for step in steps for x in step.inputs)}
     planned: list[Step] = []
     for step in steps:
         call = step.call
@@ -61,7 +62,8 @@ def with_methods(steps: Sequence[Step], results: Sequence[int], trace: Trace) ->
             if x in graph.weights
         }
         ties_matter = not call.derivatives and not compared.isdisjoint(step.outputs)
-        step = step._replace(call=call.planned(Setting(stored, ties_matter)))
+        unread = frozenset(k for k, x in enumerate(step.outputs) if x not in read)
+        step = step._replace(call=call.planned(Setting(stored, ties_matter, unread)))
         bias = step.call.method.bias if step.call.method else None
         # Half precision is rounded once, after the bias.
         if bias is None or step.inputs[bias] is None or call.outputs[0].dtype in HALVES:

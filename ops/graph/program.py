@@ -45,6 +45,7 @@ class Instruction(NamedTuple):
     frees: list[int]
     origin: Origin
     """Blank for a loop of several nodes, none of which can fail."""
+    op: Op
     replays: bool
 
 
@@ -107,7 +108,7 @@ class Program:
             count += len(writes)
             frees = [register[x] for x in (*reads, *writes) if x is not None and last_use.get(x, time) == time]
             self._instructions.append(
-                Instruction(run, overwriting, [register[x] for x in reads], frees, origin, replays)
+                Instruction(run, overwriting, [register[x] for x in reads], frees, origin, call.op, replays)
             )
             written.append(writes)
         self._results = [register[value] for value in results]
@@ -118,8 +119,10 @@ class Program:
         self.work = sum(step.call.work for step in steps)
         self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""
-        may_pay = Replayer.may_pay(len(self), sum(specs[x].nbytes for x in inputs), self.memory)
-        self._replayer = Replayer(len(self)) if may_pay and optimisations.reuse else None
+        self._replayer, input_bytes = None, sum(specs[x].nbytes for x in inputs)
+        if optimisations.reuse and Replayer.may_pay(len(self), input_bytes, self.memory):
+            self._replayer = Replayer(len(self))
+            self.memory += input_bytes
 
     def __len__(self) -> int:
         return len(self._instructions)
@@ -141,7 +144,7 @@ class Program:
 
     def run(self, arrays: Sequence[Array], overwrite: bool = False) -> list[Array]:
         if self._replayer:
-            return self._replayer.run(lambda: self._run(arrays, overwrite), self.recorded, arrays)
+            return self._replayer.run(functools.partial(self._run, overwrite=overwrite), self.recorded, arrays)
         return self._run(arrays, overwrite)
 
     def recorded(self, arrays: Sequence[Array]) -> tuple[Recorder, list[Array], list[Array]]:
@@ -150,10 +153,11 @@ class Program:
         with heard_by(recorder):
             copies = [fresh(np.ndarray(x.shape, x.dtype, bytearray(x.tobytes()), 0, x.strides)) for x in arrays]
         registers: list[Any] = [*copies, *self._constants]
-        for run, _, reads, frees, origin, replays in self._instructions:
+        for run, _, reads, frees, origin, op, replays in self._instructions:
             checkpoint()
             try:
-                registers += recorder.step(run, [registers[k] for k in reads], replays, origin.blame)
+                blame = functools.partial(_blamed, op, origin)
+                registers += recorder.step(run, [registers[k] for k in reads], replays, blame)
             except OpError as error:
                 raise origin.blame(error)  # noqa: B904
             for index in frees:
@@ -163,7 +167,7 @@ class Program:
     def _run(self, arrays: Sequence[Array], overwrite: bool) -> list[Array]:
         registers: list[Any] = [*arrays, *self._constants]
         fetch = registers.__getitem__
-        for run, run_overwriting, reads, frees, origin, _ in self._instructions:
+        for run, run_overwriting, reads, frees, origin, _, _ in self._instructions:
             checkpoint()
             try:
                 registers += (run_overwriting if overwrite else run)([*map(fetch, reads)])
@@ -172,6 +176,10 @@ class Program:
             for index in frees:
                 registers[index] = None
         return [*map(fetch, self._results)]
+
+
+def _blamed(op: Op, origin: Origin, error: Exception) -> Exception:
+    return origin.blame(op.explain(error))
 
 
 def _explaining(op: Op, run: Run, arrays: list[Any]) -> list[Array]:

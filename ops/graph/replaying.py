@@ -45,25 +45,29 @@ class Replayer:
 
     @staticmethod
     def may_pay(steps: int, input_bytes: int, memory: int) -> bool:
-        return (
-            _FEWEST_STEPS <= steps <= _MOST_STEPS and input_bytes < 4 * _BYTES_PER_CALL * steps and memory < 4 * arenas.size
-        )
+        # The planned memory counts scratch space generously.
+        may_fit = memory < 4 * arenas.size
+        return may_fit and _FEWEST_STEPS <= steps <= _MOST_STEPS and input_bytes < 4 * _BYTES_PER_CALL * steps
 
     def _start_over(self) -> None:
         self._recorded: tuple[Tape, object] | None = None
         self._runs, self._spent, self._due = 0, 0.0, _SECONDS_PER_STEP * self._steps
 
-    def run(self, plainly: Callable[[], list[Array]], record: Record, arrays: Sequence[Array]) -> list[Array]:
+    def run(
+        self, plainly: Callable[[Sequence[Array]], list[Array]], record: Record, arrays: Sequence[Array]
+    ) -> list[Array]:
+        # An arena is aligned, and a kernel may round otherwise where it must copy an input that is not.
+        arrays = [x if x.flags.aligned else x.copy("K") for x in arrays]
         if not may_compile():
-            return plainly()
+            return plainly(arrays)
         if recorded := self._recorded:
-            return (recorded[1] == _setting(arrays) and recorded[0].play(arrays)) or plainly()
+            return (recorded[1] == _setting(arrays) and recorded[0].play(arrays)) or plainly(arrays)
         if self._spent > self._due and self._runs >= _FEWEST_RUNS and compiler_is_idle():
             self._due = 2 * self._spent
             if all(x.flags.c_contiguous for x in arrays):
                 return self._record(record, arrays)
         started = time.perf_counter()
-        results = plainly()
+        results = plainly(arrays)
         self._runs, self._spent = self._runs + 1, self._spent + time.perf_counter() - started
         return results
 
@@ -78,7 +82,7 @@ class Replayer:
             if _bits(again) == _bits(results):
                 self._keep(tape, arrays)
             else:
-                logging.getLogger("opserve").error("A recording of a plan gave other results, so it is not used.")
+                logging.getLogger("opserve").warning("A recording of a plan gave other results, so it is not used.")
                 self._due = np.inf
         return results
 

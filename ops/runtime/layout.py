@@ -38,7 +38,7 @@ def shared_order(arrays: Sequence[Array], shape: Shape) -> Sequence[int]:
     return range(len(shape)) if chosen.flags.c_contiguous else memory_order(chosen.strides)
 
 
-def _on_a_line(shape: Sequence[int], dtype: DType) -> Array:
+def on_a_line(shape: Sequence[int], dtype: DType) -> Array:
     """A vector that straddles two lines of the cache takes twice as long to load or store."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % LINE)
@@ -46,7 +46,7 @@ def _on_a_line(shape: Sequence[int], dtype: DType) -> Array:
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """`np.empty`, but a large array starts on a line of the cache."""
-    return fresh((np.empty if math.prod(shape) * dtype.itemsize < _ALIGNED_FROM else _on_a_line)(shape, dtype))
+    return fresh((np.empty if math.prod(shape) * dtype.itemsize < _ALIGNED_FROM else on_a_line)(shape, dtype))
 
 
 def zeros(shape: Shape, dtype: DType) -> Array:
@@ -56,7 +56,7 @@ def zeros(shape: Shape, dtype: DType) -> Array:
 
 def allocator(spec: Spec, order: Sequence[int]) -> Callable[[], Array]:
     """Makes empty arrays whose axes lie in memory in this order."""
-    make: Callable[..., Array] = np.empty if spec.nbytes < _ALIGNED_FROM else _on_a_line
+    make: Callable[..., Array] = np.empty if spec.nbytes < _ALIGNED_FROM else on_a_line
     if isinstance(order, range):
         return functools.partial(make, spec.shape, spec.dtype)
     moved, restored = [spec.shape[axis] for axis in order], sorted(range(len(order)), key=order.__getitem__)
@@ -69,7 +69,7 @@ def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
 
 def aligned(x: Array) -> Array:
     """A copy in C order that starts on a line of the cache, whatever its size."""
-    assign(copy := fresh(_on_a_line(x.shape, x.dtype)), x)
+    assign(copy := fresh(on_a_line(x.shape, x.dtype)), x)
     return copy
 
 

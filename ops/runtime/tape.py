@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.core.errors import OpError
+from ops.core.errors import FAILURES
 from ops.core.spec import Shape
+from ops.runtime.budget import checkpoint
 from ops.runtime.layout import empty
 from ops.runtime.parallel import for_each
 from opserve.dtypes import Array, DType
@@ -34,7 +35,7 @@ class View(NamedTuple):
 class Act(NamedTuple):
     function: Callable[..., object]
     args: tuple[Any, ...]
-    blame: Callable[[OpError], Exception] | None = None
+    blame: Callable[[Exception], Exception] | None = None
 
 
 class Abreast(NamedTuple):
@@ -83,7 +84,7 @@ def _play(acts: Sequence[Act]) -> None:
     try:
         for function, args, blame in acts:  # noqa: B007
             function(*args)
-    except OpError as error:
+    except FAILURES as error:
         raise blame(error) if blame else error  # noqa: B904
 
 
@@ -123,6 +124,7 @@ class Tape:
 
     def play(self, arrays: Sequence[Array], on_rubbish: bool = False) -> list[Array] | None:
         """None if every arena is in use. `on_rubbish` first fills the arena, to show up a write that went unheard."""
+        checkpoint()
         if self.size > arenas.size or (arena := arenas.take()) is None:
             return None
         try:

@@ -9,6 +9,7 @@ import numpy as np
 from ops.core.errors import KernelError, OpError
 from ops.core.sample import Draw, Sample
 from ops.core.schema import Op, named_ports
+from ops.core.seeds import Seed
 from ops.core.spec import spec_of
 from ops.formula.compiling import compiling
 from ops.graph.program import REUSED_BYTES
@@ -229,6 +230,30 @@ def check_compiled(op: Op, draw: Draw) -> None:
     expect(compared, f"{op.name} refused every call, so nothing was compared.")
 
 
+@compiling("at once")
+def check_replay(op: Op, draw: Draw) -> None:
+    """A run that was recorded on some numbers gives the same bits as a plain run on others."""
+    for sample in (sample_of(op, draw, FLOAT32) for _ in range(1 if op.is_formula else 3)):
+        ports = [port for _, port in named_ports(op.inputs, len(sample.inputs))]
+        given = [(port, x) for port, x in zip(ports, sample.inputs, strict=True) if x is not None]
+        first = [np.array(x, order="C") for _, x in given]
+        second = [
+            awkward(x.shape, x.dtype, draw) if x.dtype in FLOATS and not port.decides_shape else x.copy()
+            for port, x in given
+        ]
+        with calling(op, sample), np.errstate(all="ignore"):
+            plan = function_of(op, sample).plan(sample.inputs, bool(differentiable(op, sample)))
+            key = [Seed(0).key()] if plan.draws else []
+            recorder, copies, results = plan.program.recorded([*first, *key])
+            try:
+                expected = plan.program.run([*second, *key])
+            except OpError:  # It refuses special values.
+                second, expected = first, results
+            if tape := recorder.tape(copies, results):
+                actual = tape.play([*second, *key], on_rubbish=True) or []
+                expect([x.tobytes() for x in actual] == [x.tobytes() for x in expected], "a replay changes the result.")
+
+
 @compiling("never")
 def check_memory(op: Op, draw: Draw) -> None:
     """A large call and its gradient stay within the memory that their plans claim."""
@@ -262,5 +287,6 @@ CHECKS: dict[str, Callable[[Op, Draw], None]] = {
     "empty": check_empty,
     "bad_calls": check_bad_calls,
     "compiled": check_compiled,
+    "replay": check_replay,
     "memory": check_memory,
 }

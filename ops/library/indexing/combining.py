@@ -11,6 +11,8 @@ from opserve.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UNSIGNED
 LANES = 4
 # With fewer values than places by this factor, sorting them costs less than widening every place.
 _SPARSE = 32
+_FEWEST_FOR_A_PRODUCT = 1 << 16
+_LONGEST_SUM = 32
 
 
 def _accumulator(combine: np.ufunc, dtype: DType) -> DType:
@@ -20,6 +22,21 @@ def _accumulator(combine: np.ufunc, dtype: DType) -> DType:
 @fused
 def _total(group: Values) -> Values:
     return np.sum(group, 1, FLOAT64, keepdims=True)
+
+
+def _suits_a_sparse_product(places: Places, values: Array) -> bool:
+    """It adds one row after another in the rows' own dtype, so no place may have many."""
+    is_large = values.size >= _FEWEST_FOR_A_PRODUCT and len(places.positions) >= places.grid[1]
+    return is_large and values.dtype in (FLOAT32, FLOAT64) and np.bincount(places.positions).max() <= _LONGEST_SUM
+
+
+def _sparse_sums(places: Places, rows: Array) -> Array:
+    from scipy.sparse import csc_array
+
+    count = len(rows)
+    adding = csc_array((np.ones(count, rows.dtype), places.positions, np.arange(count + 1)), (places.grid[1], count))
+    sums: Array = adding @ rows
+    return sums
 
 
 def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array, blank: bool = False) -> Array:
@@ -34,6 +51,9 @@ def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array
                 lane = np.zeros(count, wide) if blank else lane.astype(wide)
             combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))
             grid[row, :, column] = lane
+        return target
+    if combine is np.add and outer == 1 and _suits_a_sparse_product(places, values):
+        grid[0] += _sparse_sums(places, values[0])
         return target
     for positions, members in places.groups():
         # `take` is faster, but would copy all of a strided array for each batch.

@@ -25,6 +25,8 @@ from ops.library.indexing.places import (
     tuples_shape,
 )
 from ops.library.shape.arguments import checked_sizes
+from ops.runtime.acts import do
+from ops.runtime.layout import empty
 from opserve.dtypes import ALL
 
 PickedShape = Callable[..., Shape]
@@ -47,6 +49,7 @@ def _gather_options(name: str, picked_shape: PickedShape) -> dict[str, Any]:
         "shape": shape,
         "work": lambda data, indices: _WORK_PER_READ * indices.size,
         "gradient": gradient,
+        "replays": True,
     }
 
 
@@ -117,7 +120,7 @@ def _gather_samples(draw: Draw) -> Sample:
 
 @op(
     "Gather(data, indices: Tind) -> output",
-    scratch=lambda data, indices: 32 * indices.size,
+    scratch=lambda data, indices, *, axis: 32 * indices.size + data.nbytes // max(data.shape[axis], 1) * indices.size,
     batch=along(axes="axis")._replace(lanes=_read_lanes(_slice_lanes)),
     example=Sample([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [2, 0, 2]),
     samples=_gather_samples,
@@ -132,11 +135,18 @@ def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     indices: Positions along the axis, negative from its end. Their shape takes the place of that axis.
     axis: The axis to index.
     """
-    positions = checked_indices(indices, data.shape[axis])
+    axis %= data.ndim
+    result = empty((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)
+    do(_pick_slices, data, indices, axis, result)
+    return result
+
+
+def _pick_slices(data: Array, indices: Array, axis: int, out: Array) -> None:
     if data.flags.c_contiguous and data.flags.aligned:
-        return data.take(positions, axis)
-    index: tuple[slice | Array, ...] = (*[slice(None)] * (axis % data.ndim), positions)
-    return np.asarray(data[index])  # `take` would first copy all of the data.
+        slice_places(data.shape, indices, axis).picked(data, out)
+        return
+    index: tuple[slice | Array, ...] = (*[slice(None)] * axis, checked_indices(indices, data.shape[axis]))
+    out[...] = data[index]  # `take` would first copy all of the data.
 
 
 @op(
@@ -186,10 +196,13 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Array:
     indices: Positions along the axis, negative from its end, in a tensor of the data's rank.
     axis: The axis to index.
     """
-    result = np.empty(indices.shape, data.dtype)
-    for rows, places in element_places(data.shape, indices, axis):
-        places.picked(data[rows], result[rows])
+    do(_pick_elements, data, indices, axis, result := empty(indices.shape, data.dtype))
     return result
+
+
+def _pick_elements(data: Array, indices: Array, axis: int, out: Array) -> None:
+    for rows, places in element_places(data.shape, indices, axis):
+        places.picked(data[rows], out[rows])
 
 
 @op(
@@ -239,8 +252,13 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     indices: Tuples along the last axis, which index the data's leading axes after the batch axes.
     batch_dims: The number of leading axes that data and indices share.
     """
-    shape = indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1] :]
-    return tuple_places(data.shape, indices, batch_dims).picked(data).reshape(shape)
+    result = empty(indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1] :], data.dtype)
+    do(_pick_tuples, data, indices, batch_dims, result)
+    return result
+
+
+def _pick_tuples(data: Array, indices: Array, batch_dims: int, out: Array) -> None:
+    tuple_places(data.shape, indices, batch_dims).picked(data, out)
 
 
 @op(

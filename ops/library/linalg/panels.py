@@ -10,7 +10,7 @@ from ops.core.methods import Packer
 from ops.library.linalg.multiplying import TILE_ROWS, for_blas, multiply
 from ops.runtime import blas
 from ops.runtime.acts import do, fresh, reshape
-from ops.runtime.layout import empty
+from ops.runtime.layout import empty, zeros
 from ops.runtime.parallel import even_slices, for_each, threads_for
 from opserve.dtypes import FLOAT32
 
@@ -26,8 +26,7 @@ def _panels(w: Array, transposed: bool) -> Array:
     """As (panel, row, column of the panel), starting on a cache line. The last panel is filled up with zeros."""
     w = w.T if transposed else w
     depth, count = len(w), -(-w.shape[1] // _WIDTH)
-    memory = np.zeros(count * depth * _WIDTH + 16, FLOAT32)
-    panels = memory[-memory.ctypes.data % 64 // 4 :][: count * depth * _WIDTH].reshape(count, depth, _WIDTH)
+    panels = zeros((count, depth, _WIDTH), FLOAT32)
     for index, panel in enumerate(panels):
         columns = w[:, index * _WIDTH : (index + 1) * _WIDTH]
         panel[:, : columns.shape[1]] = columns

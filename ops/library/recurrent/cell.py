@@ -32,17 +32,15 @@ class Cell:
     operands: tuple[Operand, ...]
     results: tuple[Blocks, ...]
     """The next states. Their terms number the blocks of all the operands in one row."""
+    kept: int | None = None
+    """The state that holds the product, which saves the gradient from multiplying again."""
+    absorbed: frozenset[int] = frozenset()
+    """The given blocks that are only ever added to the product. That state holds the sums, so they count as 0 after."""
 
     @functools.cached_property
     def read(self) -> list[int]:
         """The blocks that the results depend on."""
         return _inputs_in(itertools.chain(*self.results))
-
-    @functools.cached_property
-    def kept_product(self) -> int | None:
-        """The state that is just the product, if there is one."""
-        product = _blocks_of(self.operands)[0]
-        return self.results.index(product) if product in self.results else None
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -62,20 +60,30 @@ def _blocks_of(operands: Sequence[Operand], first: int = 0) -> list[Blocks]:
     return [tuple(make("input", x.dtype, (), next(numbers)) for _ in range(x.blocks)) for x in operands]
 
 
-def cell_of(formula: Callable[..., Sequence[Values]], operands: Sequence[Operand], keeps_product: bool) -> Cell:
+def _with_addend(block: Term, results: Sequence[Term], given: Blocks) -> Term:
+    """The sum of a block of the product and a given one, if neither is used in any other way. Or else the block."""
+    terms = ordered(results)
+    match [term for term in terms if block in term.args]:
+        case [total] if total.kind == "add":
+            (other,) = {*total.args} - {block} or {block}
+            if other in given and sum(other in term.args for term in terms) == 1 and {block, other}.isdisjoint(results):
+                return total
+    return block
+
+
+def cell_of(formula: Callable[..., Sequence[Values]], operands: Sequence[Operand], states: int) -> Cell:
     """The formula takes a list of blocks for each operand, and gives one block for each state.
 
-    With `keeps_product` there is one more state, which saves the gradient from multiplying again.
+    The cell has one more state, after those, which keeps the product.
     """
-    returned = formula(*[[*map(Tracer, blocks)] for blocks in _blocks_of(operands)])
-    cell = Cell(tuple(operands), tuple((term_of(x, operands[0].dtype),) for x in returned))
-    if keeps_product:
-        at = 1 + len(returned)
-        wider = (*operands[:at], operands[0], *operands[at:])
-        product, *others = _blocks_of(wider)
-        moved = [*product, *itertools.chain(*others[: at - 1], *others[at:])]
-        cell = Cell(wider, (*((substituted(x, moved),) for (x,) in cell.results), product))
-    return _shared(cell)
+    wider = (*operands[: 1 + states], operands[0], *operands[1 + states :])
+    blocks = _blocks_of(wider)
+    del blocks[1 + states]
+    results = [term_of(x, operands[0].dtype) for x in formula(*[[*map(Tracer, some)] for some in blocks])]
+    given = tuple(itertools.chain(*blocks[1 + states :]))
+    kept = tuple(_with_addend(block, results, given) for block in blocks[0])
+    absorbed = frozenset(x.data for total in kept for x in total.args if x in given)
+    return _shared(Cell(wider, (*((x,) for x in results), kept), states, absorbed))
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,7 +122,7 @@ def adjoint_of(cell: Cell, flowing: tuple[bool, ...], wanted: tuple[int, ...]) -
     for k in (*range(count + 1), *wanted):
         if k == 0 or any(x.data in found for x in blocks[k]):
             states[k] = groups.setdefault(tuple(found.get(x.data, constant(0, dtype)) for x in blocks[k]), len(groups))
-    read = set(_inputs_in(itertools.chain(*groups)))
+    read = set(_inputs_in(itertools.chain(*groups))) - cell.absorbed
     given = [Source("operand", k) for k in range(len(operands)) if read.intersection(x.data for x in blocks[k])]
     given += [Source("arriving", k) for k in range(count) if flowing[k]]
     own = [Operand(dtype, operands[1].blocks, True), *(Operand(dtype, len(group), True) for group in groups)]
@@ -126,6 +134,7 @@ def adjoint_of(cell: Cell, flowing: tuple[bool, ...], wanted: tuple[int, ...]) -
     for (role, k), new in sources.items():
         if role == "operand":
             inputs.update(zip([x.data for x in blocks[k]], new, strict=True))
+    inputs.update(dict.fromkeys(cell.absorbed, constant(-0.0, dtype)))
     for k, weights in enumerate(upstream):
         parts = [inner[0] if k == 0 else None, sources.get(Source("arriving", k))]
         parts.append(inner[1 + states[k + 1]] if k + 1 in states else None)

@@ -21,9 +21,6 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 Given = tuple[Lazy, int]
 """A tensor of rank 3 that the rounds are given, and how many blocks its last axis holds."""
 
-# Writing the products of all the steps costs next to nothing while they fit the cache.
-_KEPT_BYTES = 1 << 20
-
 DOCS = """
     X: The inputs: [steps, batch, features], or with layout 1 [batch, steps, features].
     W: The weights of the inputs: [directions, gates · hidden, features].
@@ -90,9 +87,8 @@ class Pass:
         if self.running:
             operands, inputs = [*operands, Operand(BOOL, 1)], [*inputs, self.running]
         steps, batch, hidden = self.spec.shape
-        if keeps_product := repeat * gates * self.spec.nbytes <= _KEPT_BYTES:
-            inputs.insert(1 + count, filled(Spec(dtype, (batch, gates * hidden)), 0))
-        cell = cell_of(standing_still if self.running else formula, operands, keeps_product)
+        inputs.insert(1 + count, filled(Spec(dtype, (batch, gates * hidden)), 0))
+        cell = cell_of(standing_still if self.running else formula, operands, count)
         return recurrence(cell, inputs, repeat * steps, self.backwards)[:count]
 
     def projected(self, bias: Lazy | None) -> Lazy:

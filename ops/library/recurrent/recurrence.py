@@ -12,24 +12,28 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from ops import GO, Array, Batching, DType, Expression, Forward, I, Lane, Lazy, Node, O, Shape, Spec, Tensor
+from ops import GO, Array, Batching, Expression, Forward, I, Lane, Lazy, Node, O, Shape, Spec, Tensor
 from ops.core.attributes import Unchecked
 from ops.core.batching import Site, Stack
 from ops.core.call import WORK_PER_CALL, WORK_PER_ELEMENT
 from ops.core.gradient import reshaped
+from ops.core.methods import Method, Setting
 from ops.core.products import with_zero_winning
 from ops.core.schema import Op, Port
+from ops.formula.loop import Kernel
 from ops.formula.stepping import in_rounds
 from ops.library.adjoints import filled
 from ops.library.linalg.multiplying import multiply_into, product_work
 from ops.library.recurrent.cell import Cell, adjoint_of
 from ops.runtime import blas
+from ops.runtime.acts import assign, do, fresh
+from ops.runtime.layout import aligned, empty, on_a_line
 from ops.runtime.parallel import threads_for
 from opserve.dtypes import NAMES
 
 _WORK_BETWEEN_CHECKPOINTS = 200_000_000
-_CACHE_LINE = 64
 # BLAS reads a panel of columns in place, and fastest while it stays in the first-level cache.
 _PANEL_BYTES, _PANEL_ELEMENTS = 256, 16_384
 
@@ -57,43 +61,66 @@ def _round_work(matrix: Tensor, first: Tensor, *_: Tensor, cell: Cell) -> int:
     return product + gates + WORK_PER_CALL
 
 
-def _run(matrix: Array, *arrays: Array, cell: Cell, rounds: int, backwards: bool) -> list[Array]:
-    count = len(cell.results)
-    histories = [np.empty((rounds + 1, *x.shape), x.dtype) for x in arrays[:count]]
-    for history, first in zip(histories, arrays, strict=False):
-        history[-backwards] = first
+def _run(is_kept: bool, matrix: Array, *arrays: Array, cell: Cell, rounds: int, backwards: bool) -> list[Array]:
+    firsts = arrays[: len(cell.results)]
+    histories = [_history(x, rounds, is_kept or k != cell.kept) for k, x in enumerate(firsts)]
+    for history, first in zip(histories, firsts, strict=True):
+        assign(history[-backwards], first)
     if not rounds:
         return histories
     earlier, later = (slice(1, None), slice(-1)) if backwards else (slice(-1), slice(1, None))
     before, after = [x[earlier] for x in histories], [x[later] for x in histories]
     fed = before[0].reshape(rounds, -1, len(matrix))
-    product = _aligned((fed.shape[1], matrix.shape[1]), matrix.dtype)
-    operands = [product.reshape(1, *arrays[0].shape[:-1], -1), *before, *arrays[count:]]
+    product = fresh(on_a_line((fed.shape[1], matrix.shape[1]), matrix.dtype))
+    operands = [product.reshape(1, *arrays[0].shape[:-1], -1), *before, *arrays[len(firsts) :]]
     blocks = [block for x, operand in zip(operands, cell.operands, strict=True) for block in _blocks(x, operand.blocks)]
     outputs = [block for x, results in zip(after, cell.results, strict=True) for block in _blocks(x, len(results))]
-
-    def run(multiply: Multiply, right: Array, out: Array) -> None:
-        def products(some: range) -> Iterable[object]:
-            rows = fed[some.start :: some.step][: len(some)]
-            return map(multiply, rows, itertools.repeat(right), itertools.repeat(out))
-
-        inputs, order = [blocks[k] for k in cell.read], range(rounds)[:: -1 if backwards else 1]
-        count = 1 + _WORK_BETWEEN_CHECKPOINTS // _round_work(matrix, *arrays, cell=cell)
-        in_rounds(cell.kernel, outputs[0].shape, inputs, outputs, order, products, count)
-
-    run(*_arranged(matrix, product))
-    may_lose_zeros = cell.operands[0].is_derivative and not (matrix.all() and np.isfinite(matrix).all())
-    if may_lose_zeros and np.isnan(histories[0].max()):
-        careful = with_zero_winning(np.dot, np.dot, (0, 1), ())
-        run(lambda a, b, out: np.copyto(out, careful(a, b)), matrix, product)
+    order = range(rounds)[:: -1 if backwards else 1]
+    count = 1 + _WORK_BETWEEN_CHECKPOINTS // _round_work(matrix, *arrays, cell=cell)
+    common = (cell.kernel, tuple([blocks[k] for k in cell.read]), tuple(outputs), fed, order, count)
+    do(_in_rounds, *_arranged(matrix, product), *common)
+    if cell.operands[0].is_derivative:
+        do(_again_if_zeros_lost, histories[0], matrix, product, *common)
     return histories
 
 
-def _aligned(shape: Shape, dtype: DType) -> Array:
-    """On a cache line, so that no vector straddles two."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+def _history(first: Array, rounds: int, is_read: bool) -> Array:
+    """One that nothing reads has a single row, which each round overwrites."""
+    if is_read:
+        return empty((rounds + 1, *first.shape), first.dtype)
+    row = empty(first.shape, first.dtype)
+    return as_strided(row, (rounds + 1, *row.shape), (0, *row.strides))
+
+
+def _in_rounds(
+    multiply: Multiply,
+    right: Array,
+    out: Array,
+    kernel: Kernel,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    fed: Array,
+    order: range,
+    between_checkpoints: int,
+) -> None:
+    def products(some: range) -> Iterable[object]:
+        rows = fed[some.start :: some.step][: len(some)]
+        return map(multiply, rows, itertools.repeat(right), itertools.repeat(out))
+
+    in_rounds(kernel, outputs[0].shape, inputs, outputs, order, products, between_checkpoints)
+
+
+def _again_if_zeros_lost(history: Array, matrix: Array, product: Array, *common: Any) -> None:
+    """A zero loses in a product only to a factor that is not finite, and the NaN then shows in the history."""
+    if not (matrix.all() and np.isfinite(matrix).all()) and np.isnan(history).any():
+        careful = with_zero_winning(np.dot, np.dot, (0, 1), ())
+        _in_rounds(lambda a, b, out: np.copyto(out, careful(a, b)), matrix, product, *common)
+
+
+def _method(setting: Setting, *_: Spec, **attrs: Any) -> Method:
+    is_kept = attrs["cell"].kept not in setting.unread
+    kernel: Any = functools.partial(_run, is_kept, **attrs)
+    return Method("rounds", kernel, replays=True)
 
 
 def _arranged(matrix: Array, product: Array) -> tuple[Multiply, Array, Array]:
@@ -104,7 +131,7 @@ def _arranged(matrix: Array, product: Array) -> tuple[Multiply, Array, Array]:
         width //= 2
     if rows == 1:  # Either order is as fast, and transposing is not.
         turned = matrix.strides[0] < matrix.strides[1]
-        return np.ndarray.dot, _packed(matrix.T).T if turned else _packed(matrix), product
+        return np.ndarray.dot, aligned(matrix.T).T if turned else aligned(matrix), product
     multiply: Multiply = _in_any_shape
     threads = threads_for(product_work(matrix.dtype, 1, rows, depth, columns))
     if rows * matrix.size <= blas.UNPACKED:
@@ -112,12 +139,7 @@ def _arranged(matrix: Array, product: Array) -> tuple[Multiply, Array, Array]:
     elif width > 8 and not columns % width and blas.skips_packing() and threads == 1:
         multiply = np.matmul
         matrix, product = (x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (matrix, product))
-    return multiply, _packed(matrix), product
-
-
-def _packed(matrix: Array) -> Array:
-    np.copyto(packed := _aligned(matrix.shape, matrix.dtype), matrix)
-    return packed
+    return multiply, aligned(matrix), product
 
 
 def _in_any_shape(rows: Array, matrix: Array, product: Array) -> None:
@@ -140,7 +162,7 @@ def _gradient(call: Forward) -> list[Expression]:
         return Node("Gather", history, rounds * backwards)
 
     fed = before(O(0))
-    product = fed @ I(0) if cell.kept_product is None else after(O(cell.kept_product))
+    product = fed @ I(0) if cell.kept is None else after(O(cell.kept))
     operands = [product, fed, *(before(O(k)) for k in range(1, count)), *map(I, range(count + 1, len(call.inputs)))]
     given = [operands[k] if role == "operand" else after(GO(k)) for role, k in adjoint.given]
     size, transposed = depth // cell.operands[1].blocks, Node("Transpose", I(0))
@@ -200,10 +222,20 @@ _RULES: dict[str, Any] = {
     "flops": _flops,
     "work": lambda *inputs, cell, rounds: rounds * _round_work(*inputs, cell=cell),
     "scratch": _scratch,
+    "method": _method,
     "gradient": _gradient,
     "batch": Batching(_stack, _lanes),
 }
-_RECURRENCE = Op(name="Recurrence", family="", doc="", inputs=(), outputs=(), kernel=_run, elementwise=False, **_RULES)
+_RECURRENCE = Op(
+    name="Recurrence",
+    family="",
+    doc="",
+    inputs=(),
+    outputs=(),
+    kernel=functools.partial(_run, True),
+    elementwise=False,
+    **_RULES,
+)
 
 
 @functools.lru_cache(maxsize=256)
