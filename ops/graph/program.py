@@ -119,10 +119,8 @@ class Program:
         self.work = sum(step.call.work for step in steps)
         self.memory = lifetimes.peak(written, scratch)
         """The most bytes held at once, beyond the inputs and constants."""
-        self._replayer, input_bytes = None, sum(specs[x].nbytes for x in inputs)
-        if optimisations.reuse and Replayer.may_pay(len(self), input_bytes, self.memory):
-            self._replayer = Replayer(len(self))
-            self.memory += input_bytes
+        may_pay = Replayer.may_pay(len(self), sum(specs[x].nbytes for x in inputs), self.memory)
+        self._replayer = Replayer(len(self)) if may_pay and optimisations.reuse else None
 
     def __len__(self) -> int:
         return len(self._instructions)
@@ -178,7 +176,7 @@ class Program:
         return [*map(fetch, self._results)]
 
 
-def _blamed(op: Op, origin: Origin, error: Exception) -> Exception:
+def _blamed(op: Op, origin: Origin, error: BaseException) -> Exception:
     return origin.blame(op.explain(error))
 
 

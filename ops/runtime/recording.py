@@ -114,7 +114,9 @@ class Recorder:
             each.append(self._acts)
         self._acts, self._is_abreast = [*outer, Abreast(each)], was_abreast
 
-    def step(self, run: Run, inputs: list[Any], replays: bool, blame: Callable[[Exception], Exception]) -> list[Array]:
+    def step(
+        self, run: Run, inputs: list[Any], replays: bool, blame: Callable[[BaseException], Exception]
+    ) -> list[Array]:
         """Run one step. If its calls cannot be told apart, a replay runs it whole and copies its results into place."""
         count, spared, self._met_stranger, self._blame = len(self._acts), self.spared_calls, False, blame
         with heard_by(self if replays else None):

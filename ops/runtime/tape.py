@@ -1,5 +1,7 @@
 """A recorded run, repeated on other data. All its arrays lie in one arena, so it allocates and decides nothing."""
 
+import contextlib
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,6 @@ import numpy as np
 from ops.core.errors import FAILURES
 from ops.core.spec import Shape
 from ops.runtime.budget import checkpoint
-from ops.runtime.layout import empty
 from ops.runtime.parallel import for_each
 from opserve.dtypes import Array, DType
 
@@ -35,7 +36,7 @@ class View(NamedTuple):
 class Act(NamedTuple):
     function: Callable[..., object]
     args: tuple[Any, ...]
-    blame: Callable[[Exception], Exception] | None = None
+    blame: Callable[[BaseException], Exception] | None = None
 
 
 class Abreast(NamedTuple):
@@ -50,21 +51,21 @@ class Arenas:
 
     def set_room(self, room: int) -> None:
         self.size = min(room, _LARGEST_ARENA)
-        self._unmade = [*range(min(room // _LARGEST_ARENA, _MOST_ARENAS) or 1)]
-        self._free: list[Array] = []
+        self._free: list[Array | None] = [None] * (min(room // _LARGEST_ARENA, _MOST_ARENAS) or 1)
+        self.give = self._free.append
 
     def take(self) -> Array | None:
+        """The one that was used last, which is still in the cache."""
         try:
-            return self._free.pop()
+            arena = self._free.pop()
         except IndexError:
-            try:
-                self._unmade.pop()
-            except IndexError:
-                return None
-        return empty((self.size,), np.dtype(np.uint8))
-
-    def give(self, arena: Array) -> None:
-        self._free.append(arena)
+            return None
+        if arena is None:
+            memory = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has large pages.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            arena = np.frombuffer(memory, np.uint8)
+        return arena
 
 
 arenas = Arenas()
