@@ -57,7 +57,7 @@ UNTUNED = {
     "LSTM, 200 steps, batch 32": Case(sequences.recurrent, {"batch": 32}, False),
 }
 CASES |= UNTUNED
-WARM_SECONDS = 2
+WARM_SECONDS = 4
 GRADIENTS, VALUES = "Models: value and gradient", "Models: value"
 
 
@@ -74,7 +74,7 @@ def _torch_memory(case: str) -> int:
 
 
 def _warm(call: Callable[[], object]) -> float:
-    """The time of the first call. The calls after it let the server compile its loops."""
+    """The time of the first call. The calls after it let the server compile its loops and record its plan."""
     started = time.perf_counter()
     call()
     first = time.perf_counter() - started
