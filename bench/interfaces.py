@@ -35,7 +35,11 @@ def _v1(codec: Any, media_type: str, data: Callable[[Array], Any], undo: Callabl
         return Request(f"/v1/{work.path}", {"Content-Type": media_type}, codec.encode(message))
 
     def read(reply: httpx.Response) -> list[Any]:
-        return [undo(tensor["data"]) for field in ("outputs", "gradients") for tensor in codec.decode(reply.content).get(field, ())]
+        return [
+            undo(tensor["data"])
+            for field in ("outputs", "gradients")
+            for tensor in codec.decode(reply.content).get(field, ())
+        ]
 
     return Interface(write, read)
 

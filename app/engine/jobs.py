@@ -51,7 +51,7 @@ class Job:
     seed: Seed
 
     repeatable: bool = True
-    """False if no later body will differ from this one only in its tensors' bytes."""
+    """False if no later body will differ from this one only in its tensors' data."""
     models: Mapping[str, Model] | None = None
     """Those that are nodes of the graph."""
 

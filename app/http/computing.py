@@ -10,7 +10,7 @@ from app.engine.jobs import Job
 from app.engine.scheduler import Scheduler
 from app.http.body import inflate
 from app.http.endpoints import Endpoint, Headers, Write, Writer
-from app.http.layouts import Layouts, shelf_key
+from app.http.layouts import Layouts
 from app.parsing import UNCOUNTED_BYTES, Body, Claim
 from app.reply import Reply
 from app.settings import Settings
@@ -38,7 +38,7 @@ class _Post:
     def repeats(self, job: Job, plan: Plan, write: Write, reply_bytes: int, question: Question | None) -> None:
         headers, body = self._headers, self._body
         if len(body) <= UNCOUNTED_BYTES and b"content-encoding" not in headers:
-            self._layouts.learn(shelf_key(self._endpoint, headers, body), body, job, plan, write, reply_bytes, question)
+            self._layouts.learn(self._endpoint, headers, body, job, plan, write, reply_bytes, question)
 
 
 class Computer:
@@ -52,7 +52,7 @@ class Computer:
     ) -> Reply | Awaitable[Reply]:
         """By its layout, if that is known and nothing is amiss. Otherwise the scheduler finds out what is."""
         try:
-            if (recalled := self._layouts.recall(shelf_key(endpoint, headers, body), body)) is not None:
+            if (recalled := self._layouts.recall(endpoint, headers, body)) is not None:
                 layout, plan, arrays = recalled
                 if (question := layout.question) is None or (is_alone and question.is_small):
                     if layout.reply_bytes <= FREE_BYTES or loan.try_raise_to(layout.reply_bytes):

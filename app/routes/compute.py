@@ -102,7 +102,7 @@ def _endpoint(
         job = job_of((parse_msgpack if msgpack else parse_json)(body, max_items, claim))
         if b"accept" in headers:
             msgpack = _replies_in_msgpack(headers[b"accept"], msgpack)
-        job.repeatable = has_bytes = any(map(is_bytes, job.sent))
+        has_bytes = any(map(is_bytes, job.sent))
         as_lists = job.encoding == "list" if job.encoding else not (msgpack or has_bytes)
         return job, writers[msgpack, as_lists]
 

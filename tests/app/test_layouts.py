@@ -112,3 +112,46 @@ def test_a_repeated_body_of_many_tensors(http):
     for parts in np.random.default_rng(0).random((4, 500, 100)):
         reply = call(http, "application/json", "ops/Concat", inputs=[*map(tensor, parts)], attrs={"axis": 0})
         np.testing.assert_array_equal(results(reply, np.float64)[0], parts.ravel())
+
+
+def test_number_lists_of_changing_lengths_in_any_order(http):
+    rng = np.random.default_rng(0)
+    for turn in range(20):
+        a, b = rng.standard_normal((2, 2, 3)).round(turn % 7)
+        b = a if turn % 6 == 0 else b
+        given = {
+            name: {"data": x.ravel().tolist(), "shape": [2, 3], "dtype": "float64"}
+            for name, x in zip("BA", (b, a), strict=True)
+        }
+        assert http.post("/v1/ops/Sub", json={"inputs": given}).json()["outputs"][0]["data"] == (a - b).tolist()
+        bare = http.post("/v1/ops/Sub", json={"inputs": [a[0].tolist(), given["B"]]})
+        assert bare.json()["outputs"][0]["data"] == (a[0] - b).tolist()
+
+
+def test_numbers_that_also_spell_the_shape_or_an_attribute(http):
+    for data in [[2, 1]] * 4 + [[1, 2]] * 4 + [[1, 0]] * 4 + [[7, 8]] * 4 + [[0, 1]]:
+        given = {"dtype": "float32", "shape": [2, 1], "data": data}
+        reply = http.post("/v1/ops/Transpose", json={"attrs": {"perm": [1, 0]}, "inputs": [given]})
+        assert reply.json()["outputs"][0]["data"] == [data]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[-0,2]", ["-Infinity", 0.5]),
+        ("[ 4 ,\n1e0 ]", [0.25, 1]),
+        ('[Infinity,"NaN"]', [0, "NaN"]),
+        ("[[1],[2]]", "size_mismatch"),
+        ("[1,true]", "invalid_value"),
+        ("[1,1e39]", "invalid_value"),
+        ("[1,null]", "invalid_value"),
+        ("[1,2e]", "malformed_body"),
+        ("[1,2", "malformed_body"),
+        ("[1,2]]", "malformed_body"),
+    ],
+)
+def test_odd_lists_in_a_known_layout(http, text, expected):
+    for data in ["[1,3]", "[5,7.5]", "[2,4]", "[8,9]", text]:
+        body = f'{{"inputs":[{{"dtype":"float32","shape":[2],"data":{data}}}]}}'
+        reply = http.post("/v1/ops/Reciprocal", content=body).json()
+    assert (reply.get("code") or reply["outputs"][0]["data"]) == expected

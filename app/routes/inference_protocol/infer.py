@@ -282,7 +282,6 @@ def _read(
         message[group] = {stem: tensors.pop(name) for stem, name in names.items()}
     target, verb = served.target, _verb(served)
     job = model_job(target.graph, verb, message) if isinstance(target, Model) else op_job(target, verb, message)
-    job.repeatable = length < len(body)
     if identifier := request.get("id"):
         head, job.repeatable = {**head, "id": identifier}, False
     # General clients offer several codings by habit, and compressing floats would only slow them down.
