@@ -14,7 +14,7 @@ from ops.library.shape.arguments import with_size
 # Groups of repeated positions are handled about this many elements at a time, to stay in the cache.
 _BATCH = 65_536
 # Indices of single elements are taken about this many at a time.
-_SLAB = 131_072
+_SLAB = 262_144
 
 
 class Places(NamedTuple):

@@ -121,7 +121,8 @@ def counting(count: int, dtype: DType) -> Lazy:
 def cells_of(images: Lazy, shape: Shape) -> Lazy:
     """Images [N, C, *sizes] as a table [N, cells + 1, C], whose last row is zeros."""
     planes = reshaped(images, (*shape[:2], math.prod(shape[2:])))
-    return with_zero_row(transposed(planes, 0, 2, 1))
+    # Padded first, since planes that lie a power of 2 apart evict each other from the cache while they are transposed.
+    return transposed(Node("Pad", planes, [0, 0, 0, 0, 0, 1]), 0, 2, 1)
 
 
 def with_zero_row(table: Lazy) -> Lazy:
