@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ops import Array, DType, Shape, Spec
+from ops.formula import fused
 from ops.runtime import blas
 from ops.runtime.acts import assign, contiguous, copy_of, do, made, reshape
 from ops.runtime.layout import empty
@@ -22,6 +23,8 @@ _LONGEST_SUM = 640
 # An operand of this many elements stays in the cache while the rows of the other pass, this many at a time.
 _SMALL_OPERAND = _NARROW * _LONGEST_SUM
 TILE_ROWS = 6
+
+_outer = fused(np.multiply)
 
 
 def product_work(dtype: DType, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -46,7 +49,7 @@ def for_blas(matrices: Array) -> Array:
 def multiply(a: Array, b: Array) -> Array:
     """`a @ b` for operands of rank 2 or more."""
     if a.shape[-1] == 1:
-        return made(np.multiply, a, b)
+        return _outer(a, b)
     if a.ndim > 2 and math.prod(b.shape[:-2]) == 1:
         stacked = multiply(reshape(a, math.prod(a.shape[:-1]), a.shape[-1]), b.reshape(b.shape[-2:]))
         return stacked.reshape((1,) * (b.ndim - a.ndim) + a.shape[:-1] + b.shape[-1:])

@@ -19,6 +19,7 @@ _WIDTH = 64
 _DEEPEST = 768
 # With more rows than this, the time that BLAS takes to pack no longer shows.
 _MOST_ROWS = 600
+_ROWS_PER_THREAD = 48
 _FEWEST_WEIGHTS = 1 << 15
 
 
@@ -45,22 +46,27 @@ def _fill(out: Array, a: Array, panels: Array) -> None:
 
 
 def _product(a: Array, panels: Array, columns: int, depths: list[slice], threads: int) -> Array:
-    whole = columns // _WIDTH
-    jobs = even_slices(whole, threads) + [slice(whole, whole + 1)] * (whole < len(panels))
-    out = empty((len(a), columns), FLOAT32)
+    whole, out = columns // _WIDTH, empty((len(a), columns), FLOAT32)
 
-    def fill(some: slice) -> None:
-        width = min(_WIDTH, columns - some.start * _WIDTH)
-        target = out[:, some.start * _WIDTH : some.stop * _WIDTH].reshape(len(a), -1, width).swapaxes(0, 1)
-        _fill(target, a[:, depths[0]], panels[some, depths[0], :width])
+    def fill(rows: slice, some: slice) -> None:
+        width, left = min(_WIDTH, columns - some.start * _WIDTH), a[rows]
+        target = out[rows, some.start * _WIDTH : some.stop * _WIDTH].reshape(len(left), -1, width).swapaxes(0, 1)
+        _fill(target, left[:, depths[0]], panels[some, depths[0], :width])
         for part in depths[1:]:
-            _fill(more := fresh(np.empty_like(target)), a[:, part], panels[some, part, :width])
+            _fill(more := fresh(np.empty_like(target)), left[:, part], panels[some, part, :width])
             do(np.add, target, more, target)
 
-    if len(jobs) == 1:
-        fill(jobs[0])
+    def fill_share(share: tuple[slice, slice]) -> None:
+        fill(*share)
+        if share[1].stop == whole < len(panels):
+            fill(share[0], slice(whole, whole + 1))
+
+    # A thread that keeps its rows from layer to layer finds them in its own cache.
+    if len(a) >= _ROWS_PER_THREAD * threads:
+        shares = [(rows, slice(0, whole)) for rows in even_slices(len(a), threads, TILE_ROWS)]
     else:
-        for_each(fill, jobs, threads)
+        shares = [(slice(None), some) for some in even_slices(whole, threads)]
+    fill_share(shares[0]) if len(shares) == 1 else for_each(fill_share, shares, threads)
     return out
 
 
