@@ -1,7 +1,7 @@
 """How whole-array kernels divide their work among threads.
 
-A service with several workers holds BLAS to one thread, as its threads spin while they wait. Ours sleep, so a lone
-request can have every core without slowing the others when there are many.
+A service with several workers holds BLAS to one thread, as its threads spin while they wait. Ours sleep between
+jobs, so a lone request can have every core without slowing the others when there are many.
 """
 
 import itertools

@@ -7,12 +7,17 @@ import itertools
 import os
 import queue
 import threading
+import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ops.runtime.acts import listener
 
 Item = TypeVar("Item")
+
+_SECONDS_AWAKE = 200e-6
+_BUSYWORK = bytes(32_768)
 
 
 def usable_cpus() -> int:
@@ -29,6 +34,13 @@ class _Help:
         self.claim, self.done = threading.Lock(), threading.Lock()
         self.done.acquire()
         self.error: BaseException | None = None
+
+    def wait(self) -> None:
+        """For a part that is under way. It is likely to end sooner than a sleeping core would wake."""
+        until = time.perf_counter() + _SECONDS_AWAKE
+        while self.done.locked() and time.perf_counter() < until:
+            zlib.crc32(_BUSYWORK)  # A few microseconds without the GIL, which the other thread needs in order to end.
+        self.done.acquire()
 
 
 class _Pool:
@@ -95,7 +107,7 @@ def share(work: Callable[[Iterator[Item]], None], items: Sequence[Item], threads
             pass
         for part in parts:
             if not part.claim.acquire(blocking=False):
-                part.done.acquire()
+                part.wait()
             # A part that came too late stays in the queue for a while, and must not keep the arrays alive.
             errors += [part.error] if part.error else []
             part.run = part.error = None
