@@ -13,8 +13,17 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def kept_bytes(settings: Settings) -> int:
-    """How much freed memory each worker may keep."""
+    """How much memory each worker may keep for later requests."""
     return min(512 * MIB, settings.memory // settings.workers // 8)
+
+
+def arena_bytes(settings: Settings) -> int:
+    """The part of that in which plans are replayed. The heap keeps the rest."""
+    return kept_bytes(settings) // 3
+
+
+def heap_bytes(settings: Settings) -> int:
+    return kept_bytes(settings) - arena_bytes(settings)
 
 
 def keep_freed_memory(limit: int) -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, cast
 import threadpoolctl
 import uvicorn
 
-from app.allocator import keep_freed_memory, kept_bytes
+from app.allocator import arena_bytes, heap_bytes, keep_freed_memory
 from app.errors import logger
 from app.http.connection import Connection, WorkerState
 from app.http.crowding import shed
@@ -139,8 +139,8 @@ def _fork_worker(listener: socket.socket, service: Service, row: int, handovers:
         set_thread_count(settings.threads or available_cpus())
         set_compiling("when it pays" if settings.compile else "never")
         set_room(service.gateway.admission.packed_bytes)
-        arenas.set_room(kept_bytes(settings))
-        keep_freed_memory(kept_bytes(settings))
+        arenas.set_room(arena_bytes(settings))
+        keep_freed_memory(heap_bytes(settings))
         # A full collection holds the GIL while it visits every cached plan, and planning would start several.
         gc.set_threshold(*gc.get_threshold()[:2], 500)
         sys.setswitchinterval(0.001)  # The event loop waits this long for the GIL whenever a job holds it.

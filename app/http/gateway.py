@@ -6,7 +6,7 @@ from time import perf_counter
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.allocator import Trimmer, kept_bytes
+from app.allocator import Trimmer, heap_bytes
 from app.engine.admission import Admission, Loan
 from app.errors import CALLER_GONE, HttpError, error_reply
 from app.http.access_log import echoing, log_request, request_id
@@ -41,7 +41,7 @@ class Gateway:
         self._describing = describing
         self._guard = Guard(settings)
         self._computer = Computer(settings, self.admission, self.metrics.count_batch)
-        self._trimmer = Trimmer(kept_bytes(settings))
+        self._trimmer = Trimmer(heap_bytes(settings))
 
     def _resolve(self, path: str) -> Endpoint | None:
         for pattern, resolve in self._routes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,28 +44,41 @@ class Abreast(NamedTuple):
     parts: list[list["Act | Abreast"]]
 
 
+class Arena:
+    """A block of memory, of which only what tapes have touched is resident."""
+
+    def __init__(self, size: int) -> None:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has large pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = np.frombuffer(memory, np.uint8)
+        self.touched = 0
+
+
 class Arenas:
-    """The few blocks of memory that all the tapes of a process take turns in. Only what they touch is resident."""
+    """The few arenas that all the tapes of a process take turns in."""
 
     def __init__(self) -> None:
-        self.set_room(_MOST_ARENAS * _LARGEST_ARENA)
+        self.set_room(2 * _LARGEST_ARENA)
 
     def set_room(self, room: int) -> None:
-        self.size = min(room, _LARGEST_ARENA)
-        self._free: list[Array | None] = [None] * (min(room // _LARGEST_ARENA, _MOST_ARENAS) or 1)
+        self.size, self._room = min(room, _LARGEST_ARENA), room
+        self._free: list[Arena | None] = [None] * _MOST_ARENAS
+        self._growing = threading.Lock()
         self.give = self._free.append
 
-    def take(self) -> Array | None:
-        """The one that was used last, which is still in the cache."""
+    def take(self, size: int) -> Arena | None:
+        """The one that was used last, which is still in the cache. None if there is no room."""
         try:
-            arena = self._free.pop()
+            arena = self._free.pop() or Arena(self.size)
         except IndexError:
             return None
-        if arena is None:
-            memory = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)
-            with contextlib.suppress(AttributeError, OSError):  # Not every system has large pages.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            arena = np.frombuffer(memory, np.uint8)
+        if size > arena.touched:
+            with self._growing:
+                if size > self.size or size - arena.touched > self._room:
+                    self._free.insert(0, arena)
+                    return None
+                self._room, arena.touched = self._room - (size - arena.touched), size
         return arena
 
 
@@ -77,7 +91,6 @@ class _Bound(NamedTuple):
     inputs: list[tuple[int, Array]]
     acts: list[Act]
     results: list[tuple[Array, bool]]
-    arena: Array
 
 
 def _play(acts: Sequence[Act]) -> None:
@@ -99,19 +112,19 @@ class Tape:
         size: int,
     ) -> None:
         self._acts, self._inputs, self._results, self._offsets = acts, inputs, results, offsets
-        self._bound: dict[int, _Bound] = {}
+        self._bound: dict[Arena, _Bound] = {}
         self.size = size
         """The bytes that it needs of an arena."""
         self.own_bytes = _MOST_ARENAS * _BYTES_PER_ACT * (len(acts) + len(offsets))
 
-    def _bind(self, arena: Array) -> _Bound:
+    def _bind(self, arena: Arena) -> _Bound:
         views: dict[View, Array] = {}
 
         def real(x: Any) -> Any:
             if type(x) is not View:
                 return tuple(map(real, x)) if type(x) is tuple else x
             if x not in views:
-                views[x] = np.ndarray(x.shape, x.dtype, arena, self._offsets[x.buffer] + x.offset, x.strides)
+                views[x] = np.ndarray(x.shape, x.dtype, arena.bytes, self._offsets[x.buffer] + x.offset, x.strides)
             return views[x]
 
         def bound(act: Act | Abreast) -> Act:
@@ -121,17 +134,17 @@ class Tape:
 
         inputs = [(position, real(view)) for position, view in enumerate(self._inputs) if view]
         results = [(real(x), type(x) is View) for x in self._results]
-        return self._bound.setdefault(id(arena), _Bound(inputs, [*map(bound, self._acts)], results, arena))
+        return self._bound.setdefault(arena, _Bound(inputs, [*map(bound, self._acts)], results))
 
     def play(self, arrays: Sequence[Array], on_rubbish: bool = False) -> list[Array] | None:
-        """None if every arena is in use. `on_rubbish` first fills the arena, to show up a write that went unheard."""
+        """None if no arena is to be had. `on_rubbish` first fills the arena, to show up a write that went unheard."""
         checkpoint()
-        if self.size > arenas.size or (arena := arenas.take()) is None:
+        if (arena := arenas.take(self.size)) is None:
             return None
         try:
-            inputs, acts, results, _ = self._bound.get(id(arena)) or self._bind(arena)
+            inputs, acts, results = self._bound.get(arena) or self._bind(arena)
             if on_rubbish:
-                arena[: self.size] = 0x7F
+                arena.bytes[: self.size] = 0x7F
             for position, view in inputs:
                 view[...] = arrays[position]
             _play(acts)
