@@ -224,5 +224,6 @@ def feature_vectorizer(*parts: Symbol, inputdimensions: Ints) -> Lazy:
     fitted = []
     for part, width in zip(parts, inputdimensions, strict=True):
         shape = _matrix_shape(part)
-        fitted.append(Node("Pad", reshaped(part, shape), [0, 0, 0, width - shape[1]]))
+        rows = reshaped(part, shape)
+        fitted.append(rows if width == shape[1] else Node("Pad", rows, [0, 0, 0, width - shape[1]]))
     return Node("Concat", *fitted, axis=1)
