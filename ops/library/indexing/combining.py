@@ -52,9 +52,12 @@ def combine_into(target: Array, combine: np.ufunc, places: Places, values: Array
             combine.at(lane, places.positions, values[row, :, column].astype(wide, copy=False))
             grid[row, :, column] = lane
         return target
-    if combine is np.add and outer == 1 and _suits_a_sparse_product(places, values):
-        grid[0] += _sparse_sums(places, values[0])
-        return target
+    if combine is np.add and outer == 1 and values.dtype == target.dtype and _suits_a_sparse_product(places, values):
+        sums = _sparse_sums(places, values[0])
+        # A partial sum may overflow where a wider one would not.
+        if wide == sums.dtype or np.isfinite(sums).all():
+            grid[0] += sums
+            return target
     for positions, members in places.groups():
         # `take` is faster, but would copy all of a strided array for each batch.
         group = values.take(members, axis=1) if values.flags.c_contiguous else values[:, members]

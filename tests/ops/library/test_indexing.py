@@ -174,3 +174,16 @@ def test_one_index_for_all_the_features_of_a_row(spoilt):
     np.add.at(expected, (indices, np.arange(6)), updates)
     np.testing.assert_allclose(run("ScatterElements", data, indices, updates, reduction="add")[0], expected)
     np.testing.assert_array_equal(run("GatherElements", data, indices)[0], np.take_along_axis(data, indices, 0))
+
+
+def test_many_rows_near_the_largest_float_do_not_overflow_on_the_way():
+    places, large = np.repeat(np.arange(100), 3), np.full((300, 256), 3e38, np.float32)
+    assert_allclose(run("ScatterND", large[:100], places[:, None], large, reduction="mean")[0], large[:100], 1e-6)
+    large[2::3] *= -1
+    assert_array_equal(run("GatherGradient", large, places, shape=[100, 256])[0], np.full((100, 256), large[0, 0]))
+
+
+def test_the_mean_of_many_rows_is_rounded_once():
+    places, updates = np.repeat(np.arange(100), 3), np.tile(np.float32([[1e8], [1], [-1e8]]), (100, 256))
+    (mean,) = run("ScatterND", np.zeros((100, 256), np.float32), places[:, None], updates, reduction="mean")
+    assert_array_equal(mean, np.full((100, 256), 0.25))
