@@ -155,3 +155,13 @@ def test_odd_lists_in_a_known_layout(http, text, expected):
         body = f'{{"inputs":[{{"dtype":"float32","shape":[2],"data":{data}}}]}}'
         reply = http.post("/v1/ops/Reciprocal", content=body).json()
     assert (reply.get("code") or reply["outputs"][0]["data"]) == expected
+
+
+def test_a_stated_header_length_is_checked_in_a_known_layout(http):
+    def body(number):
+        return b'{"inputs":[{"name":"X","datatype":"FP32","shape":[2],"data":[%s,7]}]}' % number
+
+    headers = {"inference-header-content-length": str(len(body(b"1.5")))}
+    numbers = [b"1.5"] * 4 + [b"1", b"1.25"]
+    replies = [http.post("/v2/models/Relu/infer", content=body(x), headers=headers) for x in numbers]
+    assert [reply.status_code for reply in replies] == [200] * 4 + [400] * 2

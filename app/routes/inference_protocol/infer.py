@@ -282,6 +282,8 @@ def _read(
         message[group] = {stem: tensors.pop(name) for stem, name in names.items()}
     target, verb = served.target, _verb(served)
     job = model_job(target.graph, verb, message) if isinstance(target, Model) else op_job(target, verb, message)
+    # Number lists vary in length, so a length that is stated for them has to be checked each time.
+    job.repeatable = written is None or length < len(body)
     if identifier := request.get("id"):
         head, job.repeatable = {**head, "id": identifier}, False
     # General clients offer several codings by habit, and compressing floats would only slow them down.
