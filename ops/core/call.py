@@ -251,7 +251,8 @@ class Call:
 
     @property
     def replays(self) -> bool:
-        return self.method.replays if self.method else self.op.replays
+        """With nothing to write the kernel is not called, and `when_empty` may read the data in its place."""
+        return bool(self.written) and (self.method.replays if self.method else self.op.replays)
 
     def _bound_kernel(self) -> Rule:
         named = self._named(self.op.kernel)

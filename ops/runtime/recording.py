@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from ops.runtime.acts import heard_by
 from ops.runtime.budget import checkpoint
 from ops.runtime.layout import LINE
-from ops.runtime.tape import Abreast, Act, Buffer, Tape, View
+from ops.runtime.tape import Abreast, Act, Buffer, OtherLayoutError, Tape, View
 from opserve.dtypes import Array
 
 Run = Callable[[list[Any]], list[Array]]
@@ -45,6 +45,8 @@ def _address(array: Array) -> int:
 
 def _filled(run: Run, inputs: tuple[Any, ...], outputs: tuple[Array, ...]) -> None:
     for target, result in zip(outputs, run([*inputs]), strict=True):
+        if result.strides != target.strides and result.size and result.squeeze().strides != target.squeeze().strides:
+            raise OtherLayoutError
         target[...] = result
 
 
@@ -54,6 +56,7 @@ class Recorder:
         self._acts: list[Act | Abreast] = []
         self._spans: dict[Buffer, list[int]] = {}
         """For each buffer, the first and the last moment at which it is used."""
+        self._allocated: list[int] = []
         self._moment = 0
         self._is_abreast = self._met_stranger = self._is_broken = False
         self._checked = time.perf_counter()
@@ -73,6 +76,7 @@ class Recorder:
         low, high = byte_bounds(owner := _owner(array))
         start = low - (low - _address(array)) % LINE
         self._known[id(owner)] = _Known(weakref.ref(owner), Buffer(high - start), start)
+        self._allocated.append(id(owner))
 
     def fixed(self, array: Array) -> None:
         owner = _owner(array)
@@ -105,13 +109,17 @@ class Recorder:
         self._acts.append(Act(function, self._placed(args), self._blame))
 
     def abreast(self, parts: Sequence[Callable[[], None]]) -> None:
-        """All of them happen at one moment, so that no two share a place."""
+        """All of them happen at one moment, so that no two share a place, and none knows what another allocates."""
         self._moment += not self._is_abreast
         outer, was_abreast, each = self._acts, self._is_abreast, []
+        hidden: dict[int, _Known] = {}
         for part in parts:
-            self._acts, self._is_abreast = [], True
+            self._acts, self._is_abreast, count = [], True, len(self._allocated)
             part()
             each.append(self._acts)
+            hidden |= {key: self._known.pop(key) for key in self._allocated[count:] if key in self._known}
+        for key, known in hidden.items():
+            self._known.setdefault(key, known)
         self._acts, self._is_abreast = [*outer, Abreast(each)], was_abreast
 
     def step(

@@ -19,6 +19,10 @@ _MOST_ARENAS = 4
 _BYTES_PER_ACT = 1024
 
 
+class OtherLayoutError(Exception):
+    """A step laid its result out otherwise than when it was recorded, so the calls after it do not apply."""
+
+
 class Buffer:
     __slots__ = ("size",)
 
@@ -98,6 +102,8 @@ def _play(acts: Sequence[Act]) -> None:
     try:
         for function, args, blame in acts:  # noqa: B007
             function(*args)
+    except OtherLayoutError:
+        raise
     except FAILURES as error:
         raise blame(error) if blame else error  # noqa: B904
 
@@ -137,7 +143,10 @@ class Tape:
         return self._bound.setdefault(arena, _Bound(inputs, [*map(bound, self._acts)], results))
 
     def play(self, arrays: Sequence[Array], on_rubbish: bool = False) -> list[Array] | None:
-        """None if no arena is to be had. `on_rubbish` first fills the arena, to show up a write that went unheard."""
+        """None if no arena is to be had, or the tape does not suit these numbers.
+
+        `on_rubbish` first fills the arena, to show up a write that went unheard.
+        """
         checkpoint()
         if (arena := arenas.take(self.size)) is None:
             return None
@@ -149,5 +158,7 @@ class Tape:
                 view[...] = arrays[position]
             _play(acts)
             return [x.copy("K") if is_in_arena else x for x, is_in_arena in results]
+        except OtherLayoutError:
+            return None
         finally:
             arenas.give(arena)

@@ -1,5 +1,7 @@
 """A plan that runs often is recorded and replayed. Nobody can tell, except by the time and the memory that it takes."""
 
+import functools
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +18,9 @@ from ops.graph import replaying
 from ops.graph.graph import Graph, GraphNode, Origin
 from ops.inprocess import Function
 from ops.runtime import parallel, threads
-from ops.runtime.acts import copy_of
+from ops.runtime.acts import assign, copy_of, do, made
 from ops.runtime.budget import AbandonedError, Budget, current_budget
+from ops.runtime.layout import empty
 from tests.ops.graph.building import GRADIENT, graph, normal, plan_of
 from tests.ops.graph.test_random_graphs import KINKED, SMOOTH, graphs, inputs_and_seeds
 from tests.ops.library.stored import model
@@ -194,7 +197,48 @@ def doubled_unheard(x):
     ids=["a write that goes unheard", "an array that does", "a view that depends on the data"],
 )
 def test_a_kernel_that_cannot_be_recorded_still_gives_its_result(kernel, options, expected):
-    op = unlisted("Odd(X) -> Y", kernel, **options)
-    nodes = [GraphNode(op, (k,), (k + 1,), {}, Origin()) for k in range(4)]
-    plan = Function(Graph({"x": 0}, nodes, {"y": 4}, ("y",), 5)).plan([np.zeros(2)])
+    plan = chain_of(kernel, np.zeros(2), **options)
     assert warmed(plan, [np.array([7.0, 3.0])]).run([np.array([1.0, 2.0])])[0].tolist() == expected
+
+
+@pytest.mark.parametrize(("name", "shape"), [("Gather", (2,)), ("GatherND", (2, 1))])
+def test_a_replay_checks_indices_that_pick_nothing(name, shape):
+    inputs = SQUARES | {"e": normal(5, 0), "i": np.zeros(shape, np.int64)}
+    plan, feeds = plan_of(graph("x w e i", [*LAYERS, (name, "e i", "y")], "x y"), inputs), [*inputs.values()]
+    with pytest.raises(OpError, match=r"Node 8.*out of range"):
+        warmed(plan, feeds).run([*feeds[:3], np.full(shape, 5)])
+
+
+def chain_of(kernel, x, **options):
+    """Four calls of the kernel, and a copy that makes a recording worth keeping."""
+    ops = [
+        *[unlisted("Odd(X) -> Y", kernel, **options)] * 4,
+        unlisted("Copy(X) -> Y", lambda x: copy_of(x), replays=True),
+    ]
+    nodes = [GraphNode(op, (k,), (k + 1,), {}, Origin()) for k, op in enumerate(ops)]
+    return Function(Graph({"x": 0}, nodes, {"y": 5}, ("y",), 6)).plan([x])
+
+
+def test_a_result_whose_layout_depends_on_the_data():
+    def doubled(x):
+        return 2 * x if x.any() else np.broadcast_to(np.zeros(()), x.shape)
+
+    plan = warmed(chain_of(doubled, np.zeros(2)), [np.zeros(2)])
+    assert plan.run([np.array([1.0, 2.0])])[0].tolist() == [16, 32]
+
+
+def test_threads_that_share_what_the_first_of_them_made(monkeypatch):
+    monkeypatch.setattr(threads, "_count", 2)
+
+    def doubled(x):
+        @functools.cache
+        def shared():
+            do(time.sleep, 0.01)
+            return made(np.add, x, x)
+
+        y = empty(x.shape, x.dtype)
+        parallel.for_each(lambda at: assign(y[at], shared()[at]), [slice(1), slice(1, 2)], 2)
+        return y
+
+    plan = chain_of(doubled, np.zeros(2), replays=True)
+    assert replayed(plan, [np.zeros(2)], [np.array([1.0, 2.0])])[0].tolist() == [16, 32]
